@@ -1,0 +1,105 @@
+"""The command line's grammar."""
+
+import argparse
+from collections.abc import Sequence
+
+from rootleaf.errors import UserError, suggestion
+
+_SOURCE = "an image folder, a CSV manifest, CIFAR's folder or archive, or tfds:NAME"
+_OVERRIDES = "Set any field of the recipe with --config.FIELD=VALUE, such as --config.epochs=5."
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def _not_empty(text: str) -> str:
+    if not text:  # such as an unset shell variable
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
+    """Return the parser, and each command's flags."""
+    parser = argparse.ArgumentParser("rootleaf", description="Train and use image classifiers.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    flags: dict[str, list[str]] = {}
+
+    def command(name: str, about: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=about, description=about, epilog=epilog, allow_abbrev=False
+        )
+
+    def flag(of: argparse.ArgumentParser, name: str, about: str, **options: object) -> None:
+        flags.setdefault(of.prog.split()[-1], []).append(name)
+        spellings = dict.fromkeys([name, name.replace("_", "-")])
+        of.add_argument(*spellings, help=about, **{"type": _not_empty, **options})  # type: ignore[arg-type]
+
+    train = command("train", "train a recipe, or continue its run", _OVERRIDES)
+    flag(train, "--config", "a recipe's name, such as resnet20, or its file", required=True)
+    flag(train, "--data", f"{_SOURCE} (default: the recipe's)")
+    flag(train, "--workdir", "the run folder (default: runs/RECIPE)")
+
+    evaluate = command("eval", "score a run on every image of a split")
+    predict = command("predict", "name the classes of images, as CSV")
+    export = command("export", "write a run's model as one portable file")
+    for user_of_run in (evaluate, predict, export):
+        flag(user_of_run, "--workdir", "the run folder", required=True)
+
+    flag(evaluate, "--data", f"{_SOURCE} (default: the run's)")
+    flag(evaluate, "--split", "train, validation or test (default: test, or else validation)")
+    flag(evaluate, "--batch_size", "it does not change the score", type=_positive)
+
+    flag(predict, "--top_k", "classes for each image (default: 1)", type=_positive, default=1)
+    flag(predict, "--output", "a CSV file (default: standard output)")
+    predict.add_argument("paths", nargs="+", metavar="PATH", help="image files and folders")
+
+    flag(export, "--format", "(default: onnx)", choices=("onnx", "stablehlo"), default="onnx")
+    flag(export, "--output", "the file to write", required=True)
+
+    inspect = command("inspect", "show a source's classes, counts and problems", _OVERRIDES)
+    flag(inspect, "--data", _SOURCE, required=True)
+    flag(inspect, "--config", "see it as this recipe would (default: finetune)", default="finetune")
+    flag(inspect, "--levels", "2 reads group/class folders", type=int, choices=(1, 2))
+    flag(inspect, "--output", "also write everything to this JSON file")
+    flag(inspect, "--sheet", "draw what the network will see into this PNG or JPEG file")
+    return parser, flags
+
+
+def _take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separate ml_collections' dotted flags, wherever they stand, from the rest."""
+    others, overrides, queue = [], {}, list(words)
+    while queue:
+        word = queue.pop(0)
+        if word.startswith("--noconfig."):
+            overrides[word.removeprefix("--noconfig.")] = "false"
+        elif word.startswith("--config."):
+            field, equals, value = word.removeprefix("--config.").partition("=")
+            if not equals:
+                value = queue.pop(0) if queue and not queue[0].startswith("--") else "true"
+            overrides[field] = value
+        else:
+            others.append(word)
+    return others, overrides
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    parser, flags = _parser()
+    others, overrides = _take_overrides(words)
+    arguments, unknown = parser.parse_known_args(others)
+    has_recipe = hasattr(arguments, "config")
+    if hasattr(arguments, "paths"):  # paths on both sides of a flag
+        arguments.paths += [word for word in unknown if not word.startswith("-")]
+        unknown = [word for word in unknown if word.startswith("-")]
+    if overrides and not has_recipe:
+        unknown += [f"--config.{field}" for field in overrides]
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        hint = suggestion(name, flags[arguments.command]) or (
+            f" {_OVERRIDES}" if has_recipe else ""
+        )
+        raise UserError(f"rootleaf {arguments.command} does not take {name}.{hint}")
+    arguments.overrides = overrides
+    return arguments

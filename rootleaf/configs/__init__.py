@@ -1,0 +1,1 @@
+"""Recipes. Each file here without a leading underscore is one, except `base`."""

@@ -1,0 +1,67 @@
+"""Every field of a recipe, with its default. docs/recipes.md describes them."""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+PRETRAINED_IMAGE_SIZE = 160  # half the work of the 224 px that ImageNet weights were trained at
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0
+    config.epochs = 1
+    config.batch_size = 32  # over all devices
+    config.image_size = placeholder(
+        int
+    )  # None: PRETRAINED_IMAGE_SIZE, or that of a run in `weights`
+    config.max_steps = placeholder(int)  # stop early, leaving the schedule alone
+
+    config.data = ""  # the source when there is no --data
+    config.data_hint = ""  # where to get the data, if it cannot be downloaded
+    config.levels = 1  # 2 reads group/class folders
+    config.class_weights = "none"
+
+    config.model = ConfigDict({"name": ""})  # a key of nets.BACKBONES, and that module's fields
+    config.weights = ""  # start from these, which then decide `model` and the input scaling
+    config.freeze = "auto"  # train only the head on `weights`; auto does so on a CPU
+
+    config.split = ConfigDict()
+    config.split.validation_fraction = placeholder(float)  # None: 0.2 if nothing is held out
+    config.split.paper_classes = ()  # on the data set with these classes...
+    config.split.paper_sizes = ()  # ...use these training, validation and test sizes
+
+    config.preprocess = ConfigDict()
+    config.preprocess.interpolation = "bilinear"
+    config.preprocess.scaling = "unit"
+    config.preprocess.value_range = ()  # black and white in 16-bit and float images
+
+    config.augment = ConfigDict()
+    config.augment.flip = False
+    config.augment.shift = 0.0  # a fraction of the side
+    config.augment.zoom = 0.0
+    config.augment.rotation_degrees = 0.0
+    config.augment.shear_degrees = 0.0
+
+    config.optimizer = ConfigDict()
+    config.optimizer.name = "adam"
+    config.optimizer.learning_rate = 1e-3
+    config.optimizer.momentum = 0.9  # Adam's first beta
+    config.optimizer.backbone_rate_factor = 1.0
+    config.optimizer.l2 = 0.0  # as if the loss had l2 * sum(w**2), over convolution kernels
+    config.optimizer.max_norm = 0.0  # bound on convolution kernels; 0 is none
+    config.optimizer.max_norm_per_filter = False  # Keras's default is the first axis alone
+
+    config.schedule = ConfigDict()
+    config.schedule.kind = "constant"
+    config.schedule.warmup_epochs = 0.0
+    config.schedule.step_epochs = ()  # from each of these epochs, counted from 0, on...
+    config.schedule.step_factors = ()  # ...the rate is learning_rate times this
+
+    config.precision = "auto"
+    config.reestimate_batch_norm = "auto"
+    config.memory_limit_gb = placeholder(float)
+    config.cache_limit_gb = 50.0  # a larger data set is decoded as it is read
+    config.residence = "auto"
+    config.log_every_steps = 100
+    config.checkpoint_every_seconds = 120.0
+    return config

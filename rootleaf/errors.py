@@ -1,0 +1,30 @@
+"""The error for what a user can put right, and help with wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in a command, a config or the data. The message names the cause and the fix."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was stopped by a signal, after it had saved a checkpoint."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean ...?" if one of `known` is close to `word`, and "" otherwise."""
+    by_folded = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """List the first few of `names`, and count the rest."""
+    names = list(names)
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,91 @@
+"""Writing files whole, and where caches live."""
+
+import contextlib
+import csv
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import platformdirs
+
+from rootleaf.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+# Spreadsheets run a cell that starts like this. Apostrophes already there are matched too, so
+# that adding one more can always be undone.
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+
+
+def cache_folder(*parts: str) -> Path:
+    """Return a folder in the cache, which holds copies of users' images and so is private."""
+    root = Path(os.environ.get("ROOTLEAF_CACHE") or platformdirs.user_cache_dir("rootleaf"))
+    folder = root.expanduser().absolute()
+    try:
+        for part in ("", *parts):
+            folder /= part
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot create the cache folder {folder}: {error.strerror}. "
+            "Set ROOTLEAF_CACHE to a folder that you can write to."
+        ) from error
+    return folder
+
+
+def check_output(path: PathLike, *suffixes: str) -> Path:
+    """Refuse an unusable --output before the work that fills it is done."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Give the name of the file to write.")
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise UserError(f"The name {path} must end in {' or '.join(suffixes)}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block succeeds."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        yield path
+        return
+    path = path.resolve()
+    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def escape_cell(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unescape_cell(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def write_rows(stream: TextIO, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Write CSV in which text stays text when a spreadsheet opens it."""
+    writer = csv.writer(stream)
+    writer.writerow(header)
+    writer.writerows([escape_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with (
+        replacing(path) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        write_rows(stream, header, rows)

@@ -1,0 +1,1 @@
+"""Using trained weights: loading, prediction, import and export."""

@@ -1,0 +1,99 @@
+"""A run as one portable file, checked against the checkpoint before it is kept."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from PIL import Image
+
+from rootleaf.errors import UserError
+from rootleaf.files import PathLike, check_output, replacing
+from rootleaf.inference.model import Model
+from rootleaf.inference.resizing import resize
+
+# Pillow's fixed-point resize and ours differ by one grey level in a few pixels.
+_TOLERANCE, _RESIZED_TOLERANCE = 1e-3, 2e-2
+
+Exported = Callable[[np.ndarray], np.ndarray]
+
+
+def _signature() -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, height, width, 3"), jnp.uint8)
+
+
+def _description(model: Model) -> dict[str, str]:
+    preprocessing = dataclasses.asdict(model.decoder) | {
+        "input": "upright RGB uint8 [batch, height, width, 3]; resizing and scaling are inside"
+    }
+    return {"classes": json.dumps(model.classes), "preprocessing": json.dumps(preprocessing)}
+
+
+def _probabilities(model: Model) -> Callable[[jax.Array], jax.Array]:
+    return lambda images: model.apply(model.variables, resize(images, model.decoder))
+
+
+def _write_onnx(model: Model, path: Path) -> Exported:
+    try:
+        import onnx
+        import onnxruntime
+
+        from rootleaf.inference.onnx_graph import to_onnx
+    except ImportError as error:
+        raise UserError("ONNX export needs more packages: pip install onnx onnxruntime") from error
+
+    graph = to_onnx(jax.make_jaxpr(_probabilities(model))(_signature()), "images", "probabilities")
+    onnx.helper.set_model_props(graph, _description(model))
+    path.write_bytes(graph.SerializeToString())
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda images: session.run(None, {"images": images})[0]
+
+
+def _write_stablehlo(model: Model, path: Path) -> Exported:
+    def as_bytes(text: str) -> jax.Array:
+        return jnp.asarray(np.frombuffer(text.encode(), np.uint8))
+
+    def program(images: jax.Array) -> dict[str, jax.Array]:
+        # The format has no place for metadata, so the texts are outputs.
+        texts = {name: as_bytes(text) for name, text in _description(model).items()}
+        return {"probabilities": _probabilities(model)(images), **texts}
+
+    exported = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))(_signature())
+    path.write_bytes(exported.serialize())
+    call = jax.export.deserialize(bytearray(path.read_bytes())).call
+    return lambda images: np.asarray(call(images)["probabilities"])
+
+
+_WRITERS = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}
+
+
+def _probe_images(count: int, height: int, width: int) -> np.ndarray:
+    """Smooth colour fields: unlike noise, they survive a resize and differ from each other."""
+    coarse = np.random.default_rng(0).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
+    return np.stack([Image.fromarray(image).resize((width, height)) for image in coarse])
+
+
+def export(workdir: PathLike, output: PathLike, format: str = "onnx") -> float:
+    """Write the run's model to `output`, and return its largest difference in a probability."""
+    if format not in _WRITERS:
+        raise UserError(f"The format is {format!r}, but must be {' or '.join(_WRITERS)}.")
+    path, model = check_output(output), Model(workdir)
+    side, largest = model.decoder.image_size, 0.0
+    probes = [
+        (_probe_images(5, side, side), _TOLERANCE),
+        (_probe_images(2, 2 * side + 3, side - 1), _RESIZED_TOLERANCE),
+    ]
+    with replacing(path) as scratch, jax.default_matmul_precision("highest"):
+        exported = _WRITERS[format](model, scratch)
+        for images, tolerance in probes:
+            difference = float(np.abs(exported(images) - model.probabilities(images)).max())
+            if not difference <= tolerance:
+                raise UserError(
+                    f"The exported model differs from the checkpoint by {difference:.2g} in a "
+                    f"probability, so {path} was not written. Try the other --format."
+                )
+            largest = max(largest, difference)
+    return largest

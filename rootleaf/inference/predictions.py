@@ -1,0 +1,53 @@
+"""Ranked predictions for files and folders."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rootleaf import console
+from rootleaf.errors import UserError
+from rootleaf.inference.model import Model
+from rootleaf.input_pipeline.walking import walk
+
+HEADER = ("path", "rank", "label", "probability")
+
+Row = tuple[str, int, str, float]
+
+
+def find_images(paths: Sequence[str]) -> list[Path]:
+    images = []
+    for path in (Path(text).expanduser() for text in paths):
+        if not path.exists():
+            raise UserError(f"{path} does not exist. Give image files, or folders of them.")
+        if path.is_dir():
+            tree, unusable = walk(path)
+            images += tree.all_images()
+            for file, reason in unusable:
+                console.warn(f"Skipped {file}: {reason}")
+        else:
+            images.append(path)
+    if not images:
+        raise UserError(f"There are no images in {', '.join(paths)}.")
+    return images
+
+
+def ranked(model: Model, images: list[Path], top_k: int) -> Iterator[Row]:
+    """Return each usable image's likeliest classes. It is an error if there is no such image."""
+
+    def rows() -> Iterator[Row]:
+        with console.progress("Predicting", len(images), "images") as advance:
+            for path, outcome in zip(images, model.attempts([*images]), strict=True):
+                advance(1)
+                if isinstance(outcome, str):
+                    console.warn(f"Skipped {path}: {outcome}")
+                    continue
+                for rank, label in enumerate(np.argsort(-outcome, kind="stable")[:top_k], 1):
+                    yield str(path), rank, model.classes[label], float(f"{outcome[label]:.7g}")
+
+    remaining = rows()
+    first = next(remaining, None)
+    if first is None:
+        raise UserError("None of the files is a usable image.")
+    return itertools.chain([first], remaining)

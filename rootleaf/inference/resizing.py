@@ -1,0 +1,28 @@
+"""The decoder's resize as array operations, so that an exported model can take any image size."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rootleaf.input_pipeline.decoding import Decoder
+
+
+def _weights(source_size: int, decoder: Decoder) -> jax.Array:
+    """Return [image_size, source_size]. `source_size` may be symbolic."""
+    size, length = decoder.image_size, jnp.asarray(source_size, jnp.int32)
+    # Distances between pixel centres, in whole units of 1 / (2 * size) source pixels.
+    centres = (2 * lax.iota(jnp.int32, size)[:, None] + 1) * length
+    offsets = centres - (2 * lax.iota(jnp.int32, source_size) + 1) * size
+    if decoder.interpolation == "nearest":
+        return ((offsets >= -size) & (offsets < size)).astype(jnp.float32)
+    # A triangle, widened when shrinking so that every source pixel counts, as in Pillow.
+    weights = jnp.maximum(2 * jnp.maximum(length, size) - jnp.abs(offsets), 0).astype(jnp.float32)
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def resize(images: jax.Array, decoder: Decoder) -> jax.Array:
+    """Stretch uint8 [images, height, width, 3]. Like Pillow, round after each direction."""
+    x = images.astype(jnp.float32)
+    across, down = _weights(x.shape[2], decoder), _weights(x.shape[1], decoder)
+    x = jnp.floor(jnp.einsum("nhwc,xw->nhxc", x, across, precision="highest") + 0.5)
+    return jnp.floor(jnp.einsum("nhxc,yh->nyxc", x, down, precision="highest") + 0.5)

@@ -1,0 +1,175 @@
+"""CIFAR-10 and CIFAR-100 as their publisher ships them: binary or Python, folder or archive."""
+
+import io
+import pickle
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rootleaf.errors import UserError
+from rootleaf.input_pipeline.listing import TEST, TRAIN, Listing, Sample, array_listing
+
+_IMAGE_BYTES = 3 * 32 * 32
+_LARGEST_FILE_BYTES = 500_000_000  # the largest real one has 155 MB
+_AGAIN = "Download or unpack it again."
+
+
+class Edition(NamedTuple):
+    meta: str
+    train: tuple[str, ...]
+    test: str
+    label_bytes: int  # before each image in a binary file; 0 in the Python edition
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return *self.train, self.test, self.meta
+
+
+_BATCHES = tuple(f"data_batch_{i}" for i in range(1, 6))
+_EDITIONS = (
+    Edition("batches.meta.txt", tuple(f"{name}.bin" for name in _BATCHES), "test_batch.bin", 1),
+    Edition("batches.meta", _BATCHES, "test_batch", 0),
+    Edition("fine_label_names.txt", ("train.bin",), "test.bin", 2),
+    Edition("meta", ("train",), "test", 0),
+)
+_FILE_NAMES = frozenset(name for edition in _EDITIONS for name in edition.files)
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """Builds NumPy arrays and plain values. Anything else in a pickle could run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {
+            ("numpy", "ndarray"): np.ndarray,
+            ("numpy", "dtype"): np.dtype,
+            ("numpy.core.multiarray", "_reconstruct"): np.zeros(1).__reduce__()[0],
+            ("numpy.core.multiarray", "scalar"): np.int64().__reduce__()[0],
+            ("numpy.core.numeric", "_frombuffer"): np.zeros(1).__reduce_ex__(5)[0],
+            ("_codecs", "encode"): str.encode,  # how protocol 2 spells bytes
+        }
+        key = module.replace("numpy._core", "numpy.core"), name
+        if key not in allowed:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data")
+        return allowed[key]
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _unpickle(content: bytes) -> dict[str, Any]:
+    fields = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
+    return {_text(key): value for key, value in fields.items()}
+
+
+def _class_names(content: bytes, edition: Edition) -> list[str]:
+    if edition.label_bytes:
+        return content.decode("utf-8-sig").split()
+    meta = _unpickle(content)
+    return [_text(name) for name in meta.get("fine_label_names") or meta["label_names"]]
+
+
+def _records(content: bytes, edition: Edition, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a file's images, as NHWC, and their labels."""
+    if edition.label_bytes:
+        size = edition.label_bytes + _IMAGE_BYTES
+        if not content or len(content) % size:
+            raise ValueError(f"its {len(content):,} bytes are not whole records of {size:,}")
+        records = np.frombuffer(content, np.uint8).reshape(-1, size)
+        planes, labels = records[:, edition.label_bytes :], records[:, edition.label_bytes - 1]
+    else:
+        batch = _unpickle(content)
+        planes = batch["data"]
+        labels = np.asarray(batch["fine_labels" if "fine_labels" in batch else "labels"], int)
+        if planes.dtype != np.uint8 or planes.shape != (len(labels), _IMAGE_BYTES):
+            raise ValueError(f"it has {len(labels):,} labels for data of shape {planes.shape}")
+    if labels.min() < 0 or labels.max() >= classes:
+        raise ValueError(f"it has labels outside the {classes} classes in {edition.meta}")
+    return planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels
+
+
+def _archive_files(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Read CIFAR's files into memory. Nothing is unpacked, so no member can write anywhere."""
+
+    def wanted(name: str, size: int) -> bool:
+        return PurePosixPath(name).name in _FILE_NAMES and size <= _LARGEST_FILE_BYTES
+
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as zipped:
+            for info in zipped.infolist():
+                if not info.is_dir() and wanted(info.filename, info.file_size):
+                    yield info.filename, zipped.read(info)
+        return
+    with tarfile.open(path) as tar:
+        for member in tar:
+            if member.isfile() and wanted(member.name, member.size):
+                yield member.name, tar.extractfile(member).read()  # type: ignore[union-attr]
+        while tar.fileobj.read(1 << 20):  # gzip verifies its checksum only at the very end
+            pass
+
+
+def _read_files(path: Path) -> dict[str, bytes]:
+    if path.is_dir():
+        return {name: (path / name).read_bytes() for name in _FILE_NAMES if (path / name).is_file()}
+    try:
+        members = list(_archive_files(path))
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+        reason = str(error).splitlines()[0].rstrip(":")
+        raise UserError(f"{path} is truncated or damaged ({reason}). {_AGAIN}") from error
+    if not members:
+        raise UserError(f"{path} is not a CIFAR archive. If it holds images, unpack it first.")
+    return {PurePosixPath(name).name: content for name, content in members}
+
+
+def find_folder(path: Path) -> Path | None:
+    """Return `path`, or the one folder in it, if that holds CIFAR's files."""
+    folders = [path, *sorted(path.glob("cifar*"))]
+    found = [
+        folder
+        for folder in folders
+        if any(sum((folder / name).is_file() for name in e.files) >= 2 for e in _EDITIONS)
+    ]
+    if len(found) > 1 and found[0] != path:
+        raise UserError(f"{path} holds both {found[0].name} and {found[1].name}. Name one.")
+    return found[0] if found else None
+
+
+def list_cifar(path: Path) -> Listing:
+    files = _read_files(path)
+    edition = max(_EDITIONS, key=lambda e: sum(name in files for name in e.files) / len(e.files))
+    if missing := [name for name in edition.files if name not in files]:
+        raise UserError(f"{path} lacks {', '.join(missing)}. {_AGAIN}")
+
+    name = edition.meta
+    try:
+        classes = _class_names(files[name], edition)
+        batches = {}
+        for name in (*edition.train, edition.test):
+            batches[name] = _records(files[name], edition, len(classes))
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{name} in {path} is truncated or damaged: {error}. {_AGAIN}") from error
+
+    # A file cut between two records shows only in the counts. Subsets made to scale pass.
+    counts = {name: len(labels) for name, (_, labels) in batches.items()}
+    full = {name: 50_000 // len(edition.train) for name in edition.train} | {edition.test: 10_000}
+    if any(counts[name] == full[name] for name in counts):
+        for name, count in counts.items():
+            if count < full[name]:
+                raise UserError(
+                    f"{name} in {path} is truncated: it has {count:,} of {full[name]:,} images. "
+                    + _AGAIN
+                )
+
+    samples = [
+        Sample(f"{name}#{row}", classes[label], TEST if name == edition.test else TRAIN)
+        for name, (_, labels) in batches.items()
+        for row, label in enumerate(labels.tolist())
+    ]
+    pixels = np.empty((len(samples), 32, 32, 3), np.uint8)
+    np.concatenate([images for images, _ in batches.values()], out=pixels)
+    return array_listing(samples, pixels, classes)

@@ -1,0 +1,203 @@
+"""A source made ready: every image checked, labelled, and put in a split."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rootleaf import console
+from rootleaf.errors import UserError, some, suggestion
+from rootleaf.files import PathLike
+from rootleaf.input_pipeline.cache import Entry, ImageCache
+from rootleaf.input_pipeline.decoding import DIM_WHITE, Decoder, digest_of
+from rootleaf.input_pipeline.listing import (
+    SPLITS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Listing,
+    Sample,
+    Skipped,
+)
+from rootleaf.input_pipeline.sources import absolute_source, list_source
+from rootleaf.input_pipeline.splits import assign_splits
+
+Reader = Callable[[np.ndarray], np.ndarray]
+
+
+class Placed(NamedTuple):
+    """One line of a run's saved split."""
+
+    path: str
+    label: str
+    split: str
+    given_split: str
+    digest: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    source: str
+    classes: list[str]
+    samples: list[Placed]
+    labels: np.ndarray  # int32, one for each sample
+    splits: dict[str, np.ndarray]  # sample numbers, in an order that only content decides
+    read: Reader  # sample numbers to inputs: uint8 [samples, size, size, 3] for images
+    skipped: list[Skipped]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.read(np.zeros(1, int)).shape[1:]
+
+    def fingerprint(self) -> str:
+        """Identify the content: not where it is, what its files are called, or their order."""
+        content = sorted(f"{s.digest} {s.split} {s.label}" for s in self.samples)
+        return digest_of(json.dumps([self.classes, content]).encode())
+
+    def first_of(self, *splits: str) -> str | None:
+        return next((split for split in splits if split in self.splits), None)
+
+    def leaks(self) -> list[tuple[str, str]]:
+        """Return each held-out file that has a copy in an earlier split, with that copy."""
+        first: dict[str, Placed] = {}
+        found = []
+        for rows in self.splits.values():
+            for sample in (self.samples[row] for row in rows.tolist()):
+                original = first.setdefault(sample.digest, sample)
+                if original.split != sample.split:
+                    found.append((sample.path, original.path))
+        return found
+
+
+def decoder_for(config: ConfigDict) -> Decoder:
+    preprocess = config.preprocess
+    return Decoder(config.image_size, preprocess.interpolation, tuple(preprocess.value_range))
+
+
+def _decode(listing: Listing, config: ConfigDict) -> tuple[list[Entry], Reader]:
+    """Check every image before training starts, and return the fastest way to read them."""
+    decoder = decoder_for(config)
+    shape = decoder.image_size, decoder.image_size, 3
+    pixels = listing.pixels
+    if pixels is not None and pixels.shape[1:] == shape:
+        return [Entry(digest_of(image)) for image in pixels], lambda rows: pixels.take(rows, 0)
+    if pixels is not None:
+        stamped = zip(listing.samples, map(digest_of, pixels), strict=True)
+        listing.samples = [sample._replace(stamp=digest) for sample, digest in stamped]
+
+    cache = ImageCache(decoder)
+    entries = cache.fill(listing, config.cache_limit_gb * 1e9)
+    if all(entry.row is not None or entry.problem for entry in entries):
+        stored, file = np.array([entry.row or 0 for entry in entries]), cache.reader()
+        return entries, lambda rows: file.read(stored[rows])
+
+    def decode_again(row: int) -> np.ndarray:
+        decoded = decoder.attempt(listing.fetch(row))
+        if decoded.pixels is None or decoded.digest != entries[row].digest:
+            raise UserError(f"{listing.samples[row].name} changed during the run. Put it back.")
+        return decoded.pixels
+
+    console.say("The images are too large to cache, so they are decoded as they are read.")
+    return entries, lambda rows: np.stack([decode_again(row) for row in rows.tolist()])
+
+
+def _check_depth(samples: Sequence[Sample], entries: Sequence[Entry]) -> None:
+    peaks = {s.name: e.peak for s, e in zip(samples, entries, strict=True) if e.peak is not None}
+    if peaks and (peak := max(peaks.values())) < DIM_WHITE:
+        raise UserError(
+            f"The 16-bit images ({some(peaks, 2)}) have no value over {peak} of 65535, so they "
+            "would be nearly black. Give black and white for all of them, for example "
+            f"--config.preprocess.value_range=0,{2 ** max(peak, 1).bit_length() - 1}"
+        )
+
+
+def _saved_splits(samples: Sequence[Placed], saved: Sequence[Placed]) -> list[str]:
+    """Put known images where the run had them. New ones were never trained on, so are held out."""
+    known = {(sample.digest, sample.given_split): sample.split for sample in saved}
+    splits = [known.get((s.digest, s.given_split), s.given_split) for s in samples]
+    held_out = VALIDATION if VALIDATION in splits and TEST not in splits else TEST
+    return [split or held_out for split in splits]
+
+
+def _training_classes(
+    source: str, samples: Sequence[Placed], listing: Listing, skipped: Sequence[Skipped]
+) -> list[str]:
+    present = {sample.label for sample in samples if sample.split == TRAIN}
+    classes = [name for name in listing.class_order or sorted(present) if name in present]
+    if len(classes) < 2:
+        found = f"only the class {classes[0]!r}" if classes else "no training images"
+        why = f" ({len(skipped):,} files were skipped)" if skipped else ""
+        raise UserError(f"{source} has {found}{why}. Training needs two classes or more.")
+    return classes
+
+
+def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndarray:
+    numbers = {name: i for i, name in enumerate(classes)}
+    unknown = {sample.label: sample for sample in samples if sample.label not in numbers}
+    if unknown:
+        label, sample = next(iter(unknown.items()))
+        raise UserError(
+            f"The {sample.split} split has classes that training lacks: {some(unknown)} "
+            f"(as in {sample.path}).{suggestion(label, classes)} Rename or remove them."
+        )
+    return np.array([numbers[sample.label] for sample in samples], np.int32)
+
+
+def load_dataset(
+    source: PathLike,
+    config: ConfigDict,
+    *,
+    classes: list[str] | None = None,
+    saved: Sequence[Placed] | None = None,
+) -> Dataset:
+    """Load `source`. To evaluate a run, pass its `classes` and its `saved` split."""
+    source = absolute_source(source)
+    listing = list_source(source, config.levels, classes)
+    entries, read = _decode(listing, config)
+    pairs = list(zip(listing.samples, entries, strict=True))
+    skipped = listing.skipped + [Skipped(s.name, e.problem) for s, e in pairs if e.problem]
+    if skipped:
+        details = [f"{path}: {reason}" for path, reason in skipped]
+        console.warn(f"Skipped {len(skipped):,} of the files in {source}:", details)
+    _check_depth(listing.samples, entries)
+
+    usable = [i for i, entry in enumerate(entries) if not entry.problem]
+    if not usable:
+        raise UserError(f"{source} has no usable image. {skipped[0].path}: {skipped[0].reason}")
+    usable.sort(key=lambda i: (entries[i].digest, pairs[i][0].label))
+    samples = [
+        Placed(s.name, s.label, "", s.split, e.digest) for s, e in (pairs[i] for i in usable)
+    ]
+    if saved is None:
+        _, labels, _, given, digests = zip(*samples, strict=True)
+        assigned = assign_splits(given, labels, digests, config.split, config.seed)
+    else:
+        assigned = _saved_splits(samples, saved)
+    samples = [s._replace(split=split) for s, split in zip(samples, assigned, strict=True)]
+
+    members = collections.defaultdict(list)
+    for i, split in enumerate(assigned):
+        members[split].append(i)
+    classes = classes or _training_classes(source, samples, listing, skipped)
+    listed = np.array(usable)
+    dataset = Dataset(
+        source,
+        classes,
+        samples,
+        _label_numbers(samples, classes),
+        {split: np.array(members[split], np.int32) for split in SPLITS if split in members},
+        lambda rows: read(listed[rows]),
+        skipped,
+    )
+    if leaks := dataset.leaks():
+        console.warn(
+            f"{len(leaks):,} of the held-out images also appear in another split, "
+            "which flatters the scores:",
+            [f"{copy} = {original}" for copy, original in leaks],
+            limit=5,
+        )
+    return dataset

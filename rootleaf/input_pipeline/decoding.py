@@ -1,0 +1,206 @@
+"""The one decoder, and the resize that follows it. The decoding workers import only this."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageOps
+
+from rootleaf import console
+from rootleaf.errors import UserError
+from rootleaf.files import PathLike
+
+MAX_PIXELS = 300_000_000
+DIM_WHITE = 65535 // 8  # 16-bit data whose brightest value is below this decodes nearly black
+
+# Pillow knows more, but some of those are programs (EPS) or are not pictures (HDF5).
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000", "TGA")
+_SHORTEST_DRAFT_SIDE = 512
+
+Encoded = Path | bytes | np.ndarray | Image.Image
+ValueRange = tuple[float, ...]
+
+
+class BadImage(UserError):
+    """The content is at fault, so reading the file again will not help."""
+
+
+@functools.cache
+def _set_up_pillow() -> None:
+    pillow_heif.register_heif_opener()
+    if Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we check
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # odd metadata
+
+
+@contextlib.contextmanager
+def _opened(stream: IO[bytes]) -> Iterator[Image.Image]:
+    _set_up_pillow()
+    try:
+        with Image.open(stream, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError(f"it is {image.width} x {image.height}")
+            yield image
+    except Image.DecompressionBombError as error:
+        raise BadImage(f"over the limit of {MAX_PIXELS // 10**6} megapixels: {error}") from error
+    except Image.UnidentifiedImageError as error:
+        raise BadImage("not an image, or not in a supported format") from error
+    except (BadImage, MemoryError):
+        raise
+    except Exception as error:  # Pillow's plugins raise many kinds for damaged data
+        if isinstance(error, OSError) and error.errno:
+            raise  # the disk or the network failed, not the file
+        raise BadImage(f"damaged: {error}") from error
+
+
+def is_image(path: Path) -> bool:
+    """Whether the file's header is an image's."""
+    try:
+        with path.open("rb") as stream, _opened(stream):
+            return True
+    except (BadImage, OSError):
+        return False
+
+
+def _narrow(values: np.ndarray, value_range: ValueRange) -> np.ndarray:
+    black, white = value_range or (0, 65535)
+    scaled = (np.nan_to_num(values.astype(np.float32)) - black) * (255 / (white - black))
+    return np.rint(scaled).clip(0, 255).astype(np.uint8)
+
+
+def _to_rgb(image: Image.Image, value_range: ValueRange) -> tuple[Image.Image, int | None]:
+    """Return upright RGB on white, and the brightest value if the file has 16 bits."""
+    # Pillow keeps only the high byte of 16-bit colour.
+    deep_colour = re.search(r"RGB[AX]?;16[BLN]", str(getattr(image, "tile", ""))) is not None
+    image.load()
+    with contextlib.suppress(Exception):  # damaged metadata does not make the pixels unusable
+        ImageOps.exif_transpose(image, in_place=True)
+
+    peak = None
+    if image.mode in ("F", "I") or image.mode.startswith("I;16"):
+        values = np.asarray(image)
+        low, high = np.nanmin(values), np.nanmax(values)
+        if not value_range and (image.mode == "F" or low < 0 or high > 65535):
+            raise BadImage(
+                f"mode {image.mode} has no agreed range, and this file spans {low:g} to {high:g}; "
+                "give black and white as --config.preprocess.value_range=LOW,HIGH"
+            )
+        grey = _narrow(values, value_range)
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        image, peak = Image.fromarray(grey), None if value_range else int(high)
+    elif deep_colour:
+        pixels = np.array(image)
+        if value_range:
+            pixels[..., :3] = _narrow(pixels[..., :3].astype(np.uint16) * 257, value_range)
+            image = Image.fromarray(pixels)
+        else:
+            peak = int(pixels[..., :3].max()) * 257
+
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return (image if image.mode == "RGB" else image.convert("RGB")), peak
+
+
+def read_image(path: PathLike, value_range: ValueRange = ()) -> np.ndarray:
+    """Return the upright RGB uint8 array that training sees before resizing.
+
+    `value_range` is black and white for 16-bit and float images.
+    """
+    try:
+        with Path(path).expanduser().open("rb") as stream, _opened(stream) as image:
+            rgb, peak = _to_rgb(image, value_range)
+            pixels = np.array(rgb)
+    except BadImage as error:
+        raise BadImage(f"{path}: {error}") from error
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    if peak is not None and peak < DIM_WHITE:
+        console.warn(f"{path} has 16 bits but no value over {peak}; pass a value_range.")
+    return pixels
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    pixels = array[..., 0] if array.ndim == 3 and array.shape[-1] == 1 else array
+    shaped = pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[-1] in (3, 4))
+    if not (shaped and pixels.size and pixels.dtype in (np.uint8, np.uint16)):
+        raise BadImage(
+            f"an array of {array.dtype} with shape {array.shape}, but an image must be uint8 "
+            "from 0 to 255, as [height, width] or [height, width, 3]"
+        )
+    return Image.fromarray(pixels)
+
+
+def nearest_pixels(source_size: int, size: int) -> np.ndarray:
+    """Return the source pixel under each centre. Integers make ties fall alike in every export."""
+    return (2 * np.arange(size) + 1) * source_size // (2 * size)
+
+
+class Decoded(NamedTuple):
+    digest: str = ""  # of the file's bytes
+    pixels: np.ndarray | None = None
+    peak: int | None = None  # the brightest value of a 16-bit image
+    problem: str = ""
+
+
+def digest_of(content: bytes | np.ndarray) -> str:
+    data = np.ascontiguousarray(content).data if isinstance(content, np.ndarray) else content
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """The host's half of preprocessing: any image to RGB uint8, stretched to a square."""
+
+    image_size: int
+    interpolation: str = "bilinear"
+    value_range: ValueRange = ()
+
+    def _resize(self, image: Image.Image) -> np.ndarray:
+        if self.interpolation == "bilinear":
+            return np.asarray(image.resize((self.image_size,) * 2, Image.Resampling.BILINEAR))
+        rows = np.asarray(image).take(nearest_pixels(image.height, self.image_size), axis=0)
+        return rows.take(nearest_pixels(image.width, self.image_size), axis=1)
+
+    def _decode(self, encoded: Encoded) -> Decoded:
+        if isinstance(encoded, np.ndarray | Image.Image):
+            image = _from_array(encoded) if isinstance(encoded, np.ndarray) else encoded.copy()
+            rgb, peak = _to_rgb(image, self.value_range)
+            return Decoded(digest_of(np.asarray(encoded)), self._resize(rgb), peak)
+        with (
+            encoded.open("rb") if isinstance(encoded, Path) else io.BytesIO(encoded) as stream,
+            _opened(stream) as image,
+        ):
+            if self.interpolation == "bilinear" and image.format in ("JPEG", "MPO"):
+                # A large JPEG decodes several times faster at a fraction of its size.
+                image.draft(None, (max(_SHORTEST_DRAFT_SIDE, 2 * self.image_size),) * 2)
+            rgb, peak = _to_rgb(image, self.value_range)
+            stream.seek(0)
+            return Decoded(digest_of(stream.read()), self._resize(rgb), peak)
+
+    def attempt(self, encoded: Encoded) -> Decoded:
+        """Decode, or say what is wrong with the content. A failure to read is an error."""
+        try:
+            return self._decode(encoded)
+        except BadImage as error:
+            return Decoded(problem=str(error))
+        except OSError as error:
+            raise UserError(f"Cannot read {encoded!s:.4096}: {error.strerror}.") from error
+
+    def __call__(self, encoded: Encoded) -> np.ndarray:
+        decoded = self.attempt(encoded)
+        if decoded.pixels is None:
+            raise BadImage(
+                f"{encoded if isinstance(encoded, Path) else 'Image'}: {decoded.problem}"
+            )
+        return decoded.pixels

@@ -1,0 +1,112 @@
+"""Reading classes and splits from how a folder is laid out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rootleaf import console
+from rootleaf.errors import UserError, some
+from rootleaf.input_pipeline.listing import (
+    TRAIN,
+    Listing,
+    Sample,
+    Skipped,
+    class_name,
+    split_named,
+    words,
+)
+from rootleaf.input_pipeline.walking import Folder, file_stamp, walk
+
+_UNLABELLED_WORDS = {"pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled"}
+
+
+def _unwrap(folder: Folder, levels: int, known: frozenset[str] = frozenset()) -> Folder:
+    """Step through folders that hold only one other, as unpacking an archive leaves them."""
+    while len(folder.children) == 1:
+        (child,) = folder.children
+        wraps = child.height >= levels and (len(child.children) > 1 or not child.images)
+        if not wraps or class_name(child.path.name) in known:
+            break
+        folder = child
+    return folder
+
+
+def _find_splits(top: Folder, levels: int) -> dict[str, Folder]:
+    """Return the split folders in `top`: named like one, and holding class folders."""
+    splits: dict[str, Folder] = {}
+    for child in top.children:
+        split = split_named(child.path.name)
+        if split and child.height >= levels:
+            if split in splits:
+                raise UserError(
+                    f"Both {splits[split].path} and {child.path} look like the {split} split. "
+                    "Merge them, or move one away."
+                )
+            splits[split] = child
+    if len(splits) != 1:
+        return splits
+
+    # One such folder may just be a class with sub-folders: train/steam beside bus and car.
+    ((split, only),) = splits.items()
+    others = [
+        child
+        for child in top.children
+        if not split_named(child.path.name) and not _UNLABELLED_WORDS & {*words(child.path.name)}
+    ]
+    if not others and split == TRAIN:
+        return splits
+    if len(others) == 1 and len(only.children) > 1 and not only.images:
+        raise UserError(
+            f"{only.path} could be a split, or a class beside {others[0].path.name}. If it is a "
+            "split, pass it as --data; if it is a class, move its images up into it."
+        )
+    return {}
+
+
+def _classes(folder: Folder, levels: int) -> Iterator[tuple[str, Folder]]:
+    for child in folder.children:
+        name = class_name(child.path.name)
+        if levels == 1:
+            yield name, child
+        else:
+            yield from ((f"{name}/{inner}", f) for inner, f in _classes(child, levels - 1))
+
+
+def list_folder(root: Path, levels: int, known_classes: list[str] | None = None) -> Listing:
+    """List `root/[split/]class/**`, where a class is `levels` folders deep."""
+    tree, unusable = walk(root)
+    known = frozenset(name.split("/")[0] for name in known_classes or ())
+    top = _unwrap(tree, levels, known)
+    splits = _find_splits(top, levels)
+    parts: dict[str, Folder] = {}
+    for split in sorted(splits, key=lambda split: split != TRAIN):
+        parts[split] = _unwrap(splits[split], levels, known)
+        known |= {class_name(child.path.name) for child in parts[split].children}
+
+    def name(path: Path) -> str:
+        return path.relative_to(root).as_posix()
+
+    samples, paths, empty = [], [], []
+    for split, part in (parts or {"": top}).items():
+        groups = part.children if levels == 2 else []
+        empty += [name(path) for holder in (part, *groups) for path in holder.empty_children]
+        for label, folder in _classes(part, levels):
+            for path in folder.all_images():
+                samples.append(Sample(name(path), label, split, file_stamp(path)))
+                paths.append(path)
+    if not samples:
+        found = "no images" if tree.height < 0 else "images, but no class folders"
+        reason = f" ({name(unusable[0][0])}: {unusable[0][1]})" if unusable else ""
+        inner = "GROUP/CLASS" if levels == 2 else "CLASS"
+        raise UserError(
+            f"{root} holds {found}{reason}. Lay it out as {root.name}/{inner}/photo.jpg or "
+            f"{root.name}/train/{inner}/photo.jpg, or pass a CSV manifest as --data."
+        )
+
+    if empty:
+        console.warn(f"These folders hold no images, so they give no class: {some(empty)}")
+    used = set(paths)
+    for path in tree.all_images():
+        if path not in used and not _UNLABELLED_WORDS & {*words(name(path.parent))}:
+            unusable.append((path, "not in a class folder" + (" of a split" if splits else "")))
+    skipped = [Skipped(name(path), reason) for path, reason in unusable]
+    return Listing(samples, paths.__getitem__, skipped=skipped)

@@ -1,0 +1,181 @@
+"""A CSV file of paths, labels and perhaps splits."""
+
+import collections
+import functools
+import os
+from pathlib import Path
+
+from rootleaf import console
+from rootleaf.errors import UserError, some
+from rootleaf.input_pipeline.listing import (
+    TRAIN,
+    VALIDATION,
+    Listing,
+    Sample,
+    Skipped,
+    class_name,
+    split_named,
+    words,
+)
+from rootleaf.input_pipeline.manifest_table import Row, Table, names_image, read_table
+from rootleaf.input_pipeline.walking import file_stamp, walk
+
+_IS_VALIDATION = {"true": VALIDATION, "1": VALIDATION, "false": TRAIN, "0": TRAIN}
+
+
+class _Files:
+    """Finds the file that a cell names, relative to the manifest's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @functools.cached_property
+    def _by_ending(self) -> dict[str, list[Path]]:
+        """Every image under each ending of its path, with and without the extension."""
+        index = collections.defaultdict(list)
+        for path in walk(self.folder)[0].all_images():
+            parts = self._folded(path.relative_to(self.folder).as_posix()).split("/")
+            for start in range(len(parts)):
+                ending = "/".join(parts[start:])
+                for key in {ending, ending.removesuffix(path.suffix.casefold())}:
+                    index[key].append(path)
+        return dict(index)
+
+    @staticmethod
+    def _folded(text: str) -> str:
+        return class_name(text).casefold()
+
+    def exact(self, cell: str) -> Path | None:
+        path = self.folder / os.path.expanduser(cell.replace("\\", "/"))  # noqa: PTH111
+        return path if os.path.isfile(path) else None  # noqa: PTH113 (takes over-long text too)
+
+    def matches(self, cell: str, anywhere: bool) -> list[Path]:
+        """Return the files that `cell` could mean, in any case or spelling of accents."""
+        if path := self.exact(cell):
+            return [path]
+        key = self._folded(Path(cell.replace("\\", "/")).as_posix())
+        found = self._by_ending.get(key, [])
+        depth = len(self.folder.parts) + key.count("/") + 1
+        return [path for path in found if anywhere or len(path.parts) == depth]
+
+
+def _path_column(table: Table, files: _Files) -> int:
+    candidates = table.columns["path"]
+    sample = table.rows[:: len(table.rows) // 200 + 1]
+
+    def exact(column: int) -> int:
+        return sum(bool(files.exact(row.cell(column))) for row in sample)
+
+    def loose(column: int) -> int:
+        return sum(bool(files.matches(row.cell(column), anywhere=True)) for row in sample)
+
+    return max(candidates, key=exact if any(map(exact, candidates)) else loose)
+
+
+def _label_column(path: Path, table: Table) -> int:
+    candidates = table.columns["label"]
+    if not candidates:
+        raise UserError(f"{path} has no column of labels. Give it one, headed 'label'.")
+    rows = [row for row in table.rows if all(row.cell(i) for i in candidates)]
+    values = {i: {row.cell(i) for row in rows} for i in candidates}
+    pairs = {tuple(row.cell(i) for i in candidates) for row in rows}
+    titles = {i: table.header.cell(i) if table.header else f"column {i + 1}" for i in candidates}
+    plain = [i for i in candidates if words(titles[i]) == ["label"]]
+    if all(len(found) == len(pairs) for found in values.values()):
+        # They say the same thing, so prefer names to numbers.
+        return min([*plain, *candidates], key=lambda i: all(v.isdecimal() for v in values[i]))
+    if len(plain) == 1:
+        return plain[0]
+    raise UserError(
+        f"In {path}, the labels could be {' or '.join(titles.values())}. "
+        "Head the right column 'label'."
+    )
+
+
+def _split(path: Path, table: Table, row: Row, column: int | None) -> str:
+    if column is None:
+        return ""
+    cell = row.cell(column)
+    is_flag = column in table.columns["is_validation"]
+    split = _IS_VALIDATION.get(cell.lower()) if is_flag else split_named(cell)
+    if not split:
+        wanted = "true or false" if is_flag else "train, validation or test"
+        raise UserError(f"{path}, line {row.line}: the split is {cell!r}, but must be {wanted}.")
+    return split
+
+
+def _split_column(table: Table) -> int | None:
+    """Return the column of splits. One headed "dataset" or "stage" may hold something else."""
+    for column in table.columns["split"] + table.columns["is_validation"]:
+        cells = {row.cell(column) for row in table.rows} - {""}
+        title = words(table.header.cell(column)) if table.header else []
+        if any(map(split_named, cells)) or (cells and {"split", "is"} & {*title}):
+            return column
+    return None
+
+
+def _warn_of_near_twins(path: Path, labels: set[str]) -> None:
+    spellings = collections.defaultdict(list)
+    for label in sorted(labels):
+        spellings[label.casefold()].append(label)
+    if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
+        console.warn(f"{path} has labels that differ only in case, kept apart: {some(twins)}")
+
+
+def list_manifest(path: Path, levels: int) -> Listing:
+    table, files = read_table(path), _Files(path.parent)
+    if not table.columns["path"]:
+        raise UserError(f"{path} has no column of image files. Give it one, headed 'path'.")
+    path_column, label_column = _path_column(table, files), _label_column(path, table)
+    split_column = _split_column(table)
+    group_column = table.columns["group"][0] if levels == 2 and table.columns["group"] else None
+    width = len((table.header or table.rows[0]).cells)
+    # Search sub-folders only if the paths do not start here: a missing file has no stand-in.
+    anywhere = not any(files.exact(row.cell(path_column)) for row in table.rows)
+
+    samples, paths, skipped = [], [], []
+    first_seen: dict[Path, tuple[int, str, set[str]]] = {}
+    for row in table.rows:
+        name, label = row.cell(path_column), class_name(row.cell(label_column))
+        where = f"{path}, line {row.line}"
+        found = files.matches(name, anywhere) if name else []
+        if not found:
+            is_remark = sum(map(bool, row.cells)) == 1 and not names_image(name)
+            if not is_remark:
+                skipped.append(Skipped(name or path.name, f"line {row.line}: no such file"))
+            continue
+        if len(found) > 1:
+            raise UserError(f"{where}: {name} could be {found[0]} or {found[1]}. Give its path.")
+        if len(row.cells) > width and width - 1 in (label_column, split_column):
+            raise UserError(
+                f"{where} has {len(row.cells)} cells where {width} are expected. "
+                "Put a name that holds the delimiter in double quotes."
+            )
+        if "\n" in label or "\r" in label:
+            raise UserError(f"{where}: the label runs over several lines. Is a quote left open?")
+        if not label:
+            skipped.append(Skipped(name, f"line {row.line}: no label"))
+            continue
+        if group_column is not None:
+            label = f"{class_name(row.cell(group_column))}/{label}"
+
+        file, split = Path(os.path.normpath(found[0])), _split(path, table, row, split_column)
+        line, first_label, splits = first_seen.setdefault(file, (row.line, label, set()))
+        if label != first_label:
+            raise UserError(
+                f"{where} labels {name} {label!r}, but line {line} labels it {first_label!r}. "
+                "Keep one of them."
+            )
+        if split not in splits:
+            splits.add(split)
+            shown = file.relative_to(path.parent) if file.is_relative_to(path.parent) else file
+            samples.append(Sample(shown.as_posix(), label, split, file_stamp(found[0])))
+            paths.append(found[0])
+
+    if not samples:
+        example = f" ({skipped[0].path}, {skipped[0].reason})" if skipped else ""
+        raise UserError(
+            f"{path} gives no labelled image{example}. Paths are relative to {path.parent}."
+        )
+    _warn_of_near_twins(path, {sample.label for sample in samples})
+    return Listing(samples, paths.__getitem__, skipped=skipped)

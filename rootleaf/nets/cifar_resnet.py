@@ -1,0 +1,49 @@
+"""Nie's CIFAR-10 ResNets of depth 6n + 2. What the paper omits follows Keras's CIFAR example."""
+
+import functools
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+
+from rootleaf.errors import UserError
+from rootleaf.nets.classifier import Backbone, Features
+from rootleaf.nets.layers import Conv, Dropout
+from rootleaf.nets.residual import ResidualBlock
+
+_KERAS_EPSILON = 1e-3
+
+
+def _no_norm(name: str) -> Callable[[jax.Array], jax.Array]:
+    return lambda x: x
+
+
+class CifarResNet(Backbone):
+    depth: int = 20
+    width: int = 16
+    batch_norm: bool = True
+    dropout: float = 0.3
+
+    def __post_init__(self) -> None:
+        if self.depth < 8 or self.depth % 6 != 2:
+            raise UserError(f"model.depth is {self.depth}, but must be 6n + 2: 8, 14, 20, ...")
+        super().__post_init__()
+
+    @property
+    def kernel_init(self) -> Callable[..., jax.Array]:
+        return nn.initializers.he_normal()
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
+        conv = functools.partial(Conv, kernel_init=self.kernel_init)
+        norm = self.norm(_KERAS_EPSILON, x.dtype, train=train) if self.batch_norm else _no_norm
+        x = nn.relu(norm(name="stem_norm")(conv(self.width, name="stem")(x)))
+        block = self.rematerialised(ResidualBlock)
+        for stage in range(3):
+            width = self.width * 2**stage
+            for i in range((self.depth - 2) // 6):
+                layers = ((width, 3, 2 if stage and not i else 1), (width, 3, 1))
+                name = f"stage{stage + 1}_block{i + 1}"
+                x = block(layers, conv, norm, normalise_shortcut=False, name=name)(x)
+        embedding = Dropout(self.dropout, name="dropout")(x.mean((1, 2)), train=train, keys=keys)
+        return Features(embedding, x)

@@ -1,0 +1,96 @@
+"""Everything that depends on which devices there are."""
+
+import shutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rootleaf import console
+from rootleaf.errors import UserError
+from rootleaf.files import cache_folder
+
+AXIS = "devices"
+
+Tree = TypeVar("Tree")
+
+_COMPILATION_CACHE_BYTES = 2_000_000_000
+_CPU_RESIDENT_BYTES = 400_000_000  # past this, the system's file cache serves as well
+
+
+def cache_compilation() -> None:
+    """Keep compiled programs between runs, unless the user has arranged that already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_compilation_cache_max_size", _COMPILATION_CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def count() -> int:
+    return jax.local_device_count()
+
+
+def mesh() -> jax.sharding.Mesh:
+    return jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
+
+
+def replicate(tree: Tree) -> Tree:
+    return jax.device_put(tree, jax.NamedSharding(mesh(), jax.P()))
+
+
+def data_parallel(
+    function: Callable[..., Any], *, divided_output: bool = False, donate_first: bool = False
+) -> Any:
+    """pmap `function(whole, whole, divided)`, whose last argument has a leading device axis.
+
+    Nothing checks an undivided output: `function` must make it equal on all devices.
+    """
+    return jax.pmap(
+        function,
+        AXIS,
+        in_axes=(None, None, 0),
+        out_axes=0 if divided_output else None,
+        donate_argnums=(0,) if donate_first else (),
+    )
+
+
+def compute_dtype(precision: str, device: Any = None) -> jnp.dtype:
+    """bfloat16 where it is native: TPUs, and NVIDIA GPUs from Ampere on."""
+    if precision != "auto":
+        return jnp.dtype(precision)
+    device = device or jax.local_devices()[0]
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    native = device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
+    return jnp.dtype(jnp.bfloat16 if native else jnp.float32)
+
+
+def resident_bytes() -> float:
+    """How much data to keep on each device."""
+    if on_cpu():
+        return _CPU_RESIDENT_BYTES / count()
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / 4
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size % count():
+        fitting = max(1, round(batch_size / count())) * count()
+        raise UserError(
+            f"batch_size is {batch_size}, which the {count()} devices do not divide. "
+            f"Use a multiple of {count()}, such as --config.batch_size={fitting}."
+        )
+
+
+def announce(precision: str) -> None:
+    kind = jax.local_devices()[0].device_kind
+    console.say(f"Device: {count()} x {kind}, {compute_dtype(precision)}")
+    if on_cpu() and shutil.which("nvidia-smi") and not jax.config.jax_platforms:
+        console.warn(
+            "NVIDIA's driver is installed, but JAX is running on the CPU. "
+            "To use a GPU, run: pip install 'jax[cuda12]'"
+        )

@@ -1,0 +1,129 @@
+"""Running a network over a split, and scoring it. Each image counts once at any batch size."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rootleaf import console
+from rootleaf.input_pipeline.dataset import Dataset
+from rootleaf.input_pipeline.scaling import scale
+from rootleaf.nets.classifier import Classifier, Variables
+from rootleaf.training import devices
+
+
+def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
+    """The trained model, in float32. Evaluation, prediction and export all run this."""
+    return network.apply(variables, scale(inputs, variables["scaling"]), train=False).logits
+
+
+def batch_size_for(input_shape: tuple[int, ...], count: int) -> int:
+    """Choose a batch for inference. A CPU is fastest when the activations stay in its cache."""
+    values = 3 * 2**16 if devices.on_cpu() else 3 * 2**22
+    per_device = min(max(values // math.prod(input_shape), 2), 1024)
+    # Powers of two, so that few sizes are ever compiled.
+    enough = 1 << (-(-count // devices.count()) - 1).bit_length()
+    return min(per_device, enough) * devices.count()
+
+
+class BatchedFunction:
+    """Runs `function(variables, *arrays)` on all devices, padding batches to one size."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._run = devices.data_parallel(
+            lambda variables, _, arrays: function(variables, *arrays), divided_output=True
+        )
+
+    def __call__(
+        self, variables: Variables, batches: Iterable[tuple[np.ndarray, ...]], batch_size: int
+    ) -> Iterator[Any]:
+        """Yield each batch's result on the host. The next is read while the devices work."""
+        padded = -(-batch_size // devices.count()) * devices.count()
+
+        def divide(array: np.ndarray) -> np.ndarray:
+            if len(array) < padded:
+                array = np.pad(array, [(0, padded - len(array))] + [(0, 0)] * (array.ndim - 1))
+            return array.reshape(devices.count(), -1, *array.shape[1:])
+
+        def collect(count: int, result: Any) -> Any:
+            return jax.tree.map(
+                lambda array: array.reshape(padded, *array.shape[2:])[:count],
+                jax.device_get(result),
+            )
+
+        pending: collections.deque[tuple[int, Any]] = collections.deque()
+        for batch in batches:
+            pending.append((len(batch[0]), self._run(variables, (), tuple(map(divide, batch)))))
+            if len(pending) > 1:
+                yield collect(*pending.popleft())
+        yield from (collect(*item) for item in pending)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """Scores are fractions. `top5` is None with five classes or fewer."""
+
+    split: str
+    count: int
+    top1: float
+    top5: float | None
+    loss: float
+    per_class: dict[str, dict[str, float]]  # precision, recall, f1 and count, by class name
+
+
+def per_class_scores(
+    classes: list[str], labels: np.ndarray, predicted: np.ndarray
+) -> dict[str, dict[str, float]]:
+    """A score with nothing to divide by is 0, as in scikit-learn."""
+    true, claimed, right = (
+        np.bincount(values, minlength=len(classes)).tolist()
+        for values in (labels, predicted, labels[labels == predicted])
+    )
+    return {
+        name: {
+            "precision": right[i] / max(claimed[i], 1),
+            "recall": right[i] / max(true[i], 1),
+            "f1": 2 * right[i] / max(claimed[i] + true[i], 1),
+            "count": true[i],
+        }
+        for i, name in enumerate(classes)
+    }
+
+
+class Evaluator:
+    def __init__(self, network: Classifier, batch_size: int | None = None) -> None:
+        def score(variables: Variables, inputs: jax.Array, labels: jax.Array) -> Any:
+            logits = logits_of(network, variables, inputs)
+            _, best = jax.lax.top_k(logits, min(5, network.classes))
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            return losses, best[:, 0], jnp.any(best == labels[:, None], axis=1)
+
+        self._score, self._batch_size = BatchedFunction(score), batch_size
+
+    def __call__(self, variables: Variables, dataset: Dataset, split: str) -> Evaluation:
+        rows = dataset.splits[split]
+        size = self._batch_size or batch_size_for(dataset.input_shape, len(rows))
+        size = min(size, len(rows))
+        pieces = (rows[start : start + size] for start in range(0, len(rows), size))
+        batches = ((dataset.read(piece), dataset.labels[piece]) for piece in pieces)
+        results = []
+        with console.progress(f"Scoring {split}", len(rows), "images") as advance:
+            for result in self._score(devices.replicate(variables), batches, size):
+                results.append(result)
+                advance(len(result[0]))
+        losses, predicted, in_top5 = map(np.concatenate, zip(*results, strict=True))
+        labels = dataset.labels[rows]
+        return Evaluation(
+            split,
+            len(losses),
+            float(np.mean(predicted == labels)),
+            float(in_top5.mean()) if len(dataset.classes) > 5 else None,
+            float(losses.mean(dtype=np.float64)),
+            per_class_scores(dataset.classes, labels, predicted),
+        )

@@ -1,0 +1,155 @@
+"""Taking a run folder from where it stands to the end of its recipe."""
+
+import contextlib
+import dataclasses
+import math
+import os
+
+import jax
+from ml_collections import ConfigDict
+
+from rootleaf import console, nets
+from rootleaf.errors import UserError
+from rootleaf.input_pipeline.batching import Feed
+from rootleaf.input_pipeline.dataset import Dataset
+from rootleaf.input_pipeline.listing import TEST, VALIDATION
+from rootleaf.nets.classifier import Classifier, Variables
+from rootleaf.training import devices, memory
+from rootleaf.training.evaluation import Evaluation, Evaluator
+from rootleaf.training.loop import Loop
+from rootleaf.training.metrics_log import MetricsLog, Tally
+from rootleaf.training.optimizer import make_schedule
+from rootleaf.training.run_folder import Record, RunFolder
+from rootleaf.training.step import State
+from rootleaf.training.task import Task, shapes_of
+
+
+def _announce(network: Classifier, dataset: Dataset, config: ConfigDict) -> None:
+    counts = ", ".join(f"{len(rows):,} {split}" for split, rows in dataset.splits.items())
+    console.say(f"Data: {dataset.source}, {len(dataset.classes):,} classes; {counts}")
+    params = shapes_of(network, dataset.input_shape)["params"]
+    total = sum(math.prod(value.shape) for value in jax.tree.leaves(params))
+    start = f", from {config.weights}" if config.weights else ""
+    start += ", training only the head" if config.freeze == "true" else ""
+    console.say(
+        f"Network: {config.model.name}, {total:,} parameters, {config.image_size} px{start}"
+    )
+
+
+def _is_resident(task: Task, config: ConfigDict) -> bool:
+    if config.residence != "auto":
+        return config.residence == "device"
+    room = devices.resident_bytes()
+    return task.data_bytes <= min(room, (config.memory_limit_gb or math.inf) * 1e9 / 20)
+
+
+def _plan_memory(task: Task, config: ConfigDict, earlier: Record | None, resident: bool) -> None:
+    has_batch_norm = bool(task.state_shapes.batch_stats)
+    # Micro-batches are BatchNorm's batches, so then they are part of the run.
+    fixed = earlier.micro_batches if earlier and has_batch_norm else None
+    if fixed and config.batch_size // fixed % devices.count():
+        raise UserError(
+            f"This run normalises {config.batch_size // fixed} images at a time, "
+            f"which the {devices.count()} devices do not divide. Continue it on fewer."
+        )
+    if config.memory_limit_gb:
+        data_bytes = task.data_bytes * resident
+        task.learner = memory.fit_to_limit(
+            task.learner, task.argument_shapes, has_batch_norm, fixed, data_bytes
+        )
+    elif fixed:
+        task.learner = memory.divided(task.learner, fixed)
+    if has_batch_norm and (parts := task.learner.layout.micro_batches) > 1:
+        console.warn(
+            f"BatchNorm sees {config.batch_size // parts} images at a time, not "
+            f"{config.batch_size}, so the updates differ from those of an unsplit run."
+        )
+
+
+class _Scorer:
+    """Scores and saves states, doing the work for each step only once."""
+
+    def __init__(self, task: Task, folder: RunFolder) -> None:
+        self._task, self._folder = task, folder
+        layout = task.learner.layout
+        limited = task.learner.config.memory_limit_gb
+        size = layout.batch_size // layout.micro_batches if limited else None
+        self._evaluator = Evaluator(task.learner.network, size)
+        self._step = -1
+        self._scores: dict[str, Evaluation] = {}
+
+    def _trained(self, state: State) -> Variables:
+        if self._step != int(state.step):
+            self._step, self._scores = int(state.step), {}
+            self._variables = self._task.trained(state)
+        return self._variables
+
+    def score(self, state: State, *preferred: str) -> Evaluation | None:
+        split = self._task.dataset.first_of(*preferred)
+        if split is None:
+            return None
+        variables = self._trained(state)
+        if split not in self._scores:
+            self._scores[split] = self._evaluator(variables, self._task.dataset, split)
+        return self._scores[split]
+
+    def save(self, state: State, tally: Tally) -> None:
+        model = self._task.whole_model(self._trained(state))
+        self._folder.checkpoints.save(state, model, dataclasses.asdict(tally))
+
+
+def fit(
+    recipe: str,
+    config: ConfigDict,
+    dataset: Dataset,
+    folder: RunFolder,
+    earlier: Record | None,
+    backbone: Variables | None,
+) -> Evaluation | None:
+    """Train, from the folder's checkpoint if it has one, and score the test or validation split."""
+    network = nets.build(config.model, len(dataset.classes))
+    _announce(network, dataset, config)
+    task = Task(config, network, dataset, backbone)
+    resident = _is_resident(task, config)
+    _plan_memory(task, config, earlier, resident)
+    learner, layout, checkpoints = task.learner, task.learner.layout, folder.checkpoints
+
+    if checkpoints.latest_step() is None:
+        state, tally = task.first_state(backbone), Tally()
+    else:
+        state = checkpoints.restore_training(task.state_shapes)
+        tally = Tally(**checkpoints.restore_progress())
+    state = devices.replicate(state)
+    stop = min(config.epochs * layout.steps_per_epoch, config.max_steps or math.inf)
+    scorer = _Scorer(task, folder)
+
+    if tally.step >= stop:
+        console.say(f"The run is already at step {tally.step:,}; there is nothing to train.")
+        folder.write(recipe, earlier.config if earlier else config, dataset, layout.micro_batches)
+    else:
+        console.say(f"{'Resuming from' if tally.step else 'Starting at'} step {tally.step:,}")
+        folder.write(recipe, config, dataset, layout.micro_batches)
+        threads = min(os.cpu_count() or 1, 16)
+        feed = Feed(
+            task.dataset, layout, config.seed, devices.mesh(), resident=resident, threads=threads
+        )
+        schedule = jax.jit(make_schedule(config, layout.steps_per_epoch))
+        log = MetricsLog(
+            folder.metrics, folder.curves, tally, layout, config.log_every_steps, schedule
+        )
+        with contextlib.closing(log):
+            state = Loop(
+                learner,
+                feed,
+                task.orders,
+                log,
+                lambda state: scorer.score(state, VALIDATION, TEST),
+                scorer.save,
+            ).run(state, stop)
+
+    evaluation = scorer.score(state, TEST, VALIDATION)
+    if evaluation:
+        folder.write_evaluation(evaluation, int(state.step))
+    else:
+        console.warn("No image is held out, so there is no score.")
+    return evaluation

@@ -1,0 +1,132 @@
+"""The training loop: dispatch steps, log, evaluate and save."""
+
+import collections
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from rootleaf import console
+from rootleaf.errors import Interrupted
+from rootleaf.input_pipeline.batching import Block, Feed
+from rootleaf.training.evaluation import Evaluation
+from rootleaf.training.metrics_log import MetricsLog, Tally
+from rootleaf.training.step import Learner, Orders, State, Sums
+
+_DISPATCH_SECONDS = 1.0  # long enough to hide a dispatch, short enough to answer Ctrl-C
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collect the first Ctrl-C or SIGTERM, so the loop can save. A second one acts at once."""
+    caught: list[int] = []
+    on_main = threading.current_thread() is threading.main_thread()
+    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(number: int, _: object) -> None:
+        caught.append(number)
+        restore()
+
+    for number in usual:
+        signal.signal(number, note)
+    try:
+        yield caught
+    finally:
+        restore()
+
+
+@dataclasses.dataclass
+class Loop:
+    learner: Learner
+    feed: Feed
+    orders: Orders
+    log: MetricsLog
+    evaluate: Callable[[State], Evaluation | None]
+    save: Callable[[State, Tally], None]
+
+    def __post_init__(self) -> None:
+        self._pending: collections.deque[tuple[int, Sums]] = collections.deque()
+        self._dispatch_steps = 1
+        self._settled_at = time.perf_counter()
+
+    def _settle(self, leave: int, advance: console.Advance) -> None:
+        """Read finished dispatches. With `leave` queued behind them, the device is never idle."""
+        log, layout = self.log, self.learner.layout
+        while len(self._pending) > leave:
+            steps, sums = self._pending.popleft()
+            point = log.next_point(log.tally.step)
+            log.add(jax.device_get(sums), steps)
+            now = time.perf_counter()
+            paced = int(steps * _DISPATCH_SECONDS / (now - self._settled_at))
+            self._dispatch_steps = min(max(paced, 1), 4 * self._dispatch_steps, layout.block_steps)
+            self._settled_at = now
+            if log.tally.step == point and point % layout.steps_per_epoch:
+                log.write_point()
+            note = "{images_per_second:,.0f} images/s, loss {loss:.3f}"
+            advance(steps, note.format_map(log.last) if log.last else "")
+
+    def _dispatches(self, step: int, stop: int) -> Iterator[tuple[Block, int]]:
+        """Yield blocks and step counts from `step` to `stop`, never crossing a log point."""
+        layout = self.learner.layout
+        while step < stop:
+            epoch, into = divmod(step, layout.steps_per_epoch)
+            start = step - into
+            end = min(stop, start + layout.steps_per_epoch)
+            numbers = range(into // layout.block_steps, -(-(end - start) // layout.block_steps))
+            for number, block in zip(numbers, self.feed.blocks(epoch, numbers), strict=True):
+                block_end = min(end, start + (number + 1) * layout.block_steps)
+                while step < block_end:
+                    count = min(block_end, self.log.next_point(step)) - step
+                    count = min(count, self._dispatch_steps)
+                    yield block, count
+                    step += count
+
+    def _end_epoch(self, state: State) -> None:
+        held_out = self.evaluate(state)
+        point = self.log.write_point(held_out)
+        line = "Epoch {epoch:.0f}: loss {train_loss:.4f}, accuracy {train_accuracy:.2%}"
+        if held_out:
+            line += f"; {held_out.split} loss {held_out.loss:.4f}, top-1 {held_out.top1:.2%}"
+        console.say(line.format_map(point))
+
+    def run(self, state: State, stop: int) -> State:
+        """Train until step `stop`, and save there."""
+        step, saved_at = self.log.tally.step, time.monotonic()
+        per_epoch = self.learner.layout.steps_per_epoch
+        with (
+            _deferred_signals() as signals,
+            console.progress("Training", stop, "steps", done=step) as advance,
+        ):
+            for block, count in self._dispatches(step, stop):
+                orders = self.orders._replace(steps=np.int32(count))
+                state, sums = self.learner.run_steps(state, orders, block)
+                self._pending.append((count, sums))
+                step += count
+                overdue = (
+                    time.monotonic() - saved_at >= self.learner.config.checkpoint_every_seconds
+                )
+                saving = overdue or bool(signals) or step == stop
+                # The first steps are read at once, so their times are not blurred by compilation.
+                waiting = saving or step % per_epoch == 0 or not self.log.last
+                self._settle(0 if waiting else 1, advance)
+                if step % per_epoch == 0:
+                    self._end_epoch(state)
+                if saving:
+                    self.save(state, self.log.tally)
+                    saved_at = time.monotonic()
+                    if signals and step < stop:
+                        message = f"Saved at step {step:,}. Repeat the command to continue."
+                        raise Interrupted(message, signals[0])
+        if self.log.tally.last_point < stop:
+            # After the checkpoint, so that a continued run drops this point.
+            self.log.write_point()
+        return state

@@ -1,0 +1,99 @@
+"""metrics.jsonl and the TensorBoard curves."""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rootleaf.errors import UserError
+from rootleaf.input_pipeline.batching import Layout
+from rootleaf.training.evaluation import Evaluation
+from rootleaf.training.step import Sums
+
+_EARLY_POINTS = (1, 2, 3, 5, 10, 20, 50)
+
+
+@dataclasses.dataclass
+class Tally:
+    """Saved with each checkpoint, so a resumed run logs what an unbroken one would."""
+
+    step: int = 0
+    last_point: int = 0
+    loss_since_point: float = 0.0
+    epoch_loss: float = 0.0
+    epoch_correct: float = 0.0
+    lines: int = 0
+
+
+class MetricsLog:
+    def __init__(
+        self,
+        path: Path,
+        curves: Path,
+        tally: Tally,
+        layout: Layout,
+        every_steps: int,
+        schedule: Callable[[int], Any],
+    ) -> None:
+        from tensorboardX import SummaryWriter
+
+        self.tally, self._layout, self._every, self._schedule = tally, layout, every_steps, schedule
+        self.last: dict[str, float] = {}
+        # Drop what was logged after the checkpoint: those steps are about to be taken again.
+        self._file = path.open("a+b")
+        self._file.seek(0)
+        self._file.truncate(sum(len(self._file.readline()) for _ in range(tally.lines)))
+        self._curves = SummaryWriter(str(curves), purge_step=tally.last_point + 1)
+        self._timed_from = time.perf_counter(), tally.step
+
+    def close(self) -> None:
+        self._file.close()
+        self._curves.close()
+
+    def next_point(self, step: int) -> int:
+        """Return the first step after `step` that is logged."""
+        periodic = ((step // n + 1) * n for n in (self._every, self._layout.steps_per_epoch))
+        return min(*periodic, *(point for point in _EARLY_POINTS if point > step))
+
+    def add(self, sums: Sums, steps: int) -> None:
+        tally = self.tally
+        for loss, correct in zip(sums.loss[:steps].tolist(), sums.correct.tolist(), strict=False):
+            tally.step += 1
+            if not math.isfinite(loss):
+                raise UserError(
+                    f"The loss is {loss} at step {tally.step:,}; any earlier checkpoint is intact. "
+                    "Start a new run with a lower optimizer.learning_rate."
+                )
+            tally.loss_since_point += loss
+            tally.epoch_loss += loss
+            tally.epoch_correct += correct
+
+    def write_point(self, held_out: Evaluation | None = None) -> dict[str, float]:
+        tally, layout, now = self.tally, self._layout, time.perf_counter()
+        then, first_step = self._timed_from
+        point = {
+            "step": tally.step,
+            "epoch": tally.step / layout.steps_per_epoch,
+            "loss": tally.loss_since_point / ((tally.step - tally.last_point) * layout.batch_size),
+            "learning_rate": float(self._schedule(tally.step - 1)),
+            "images_per_second": (tally.step - first_step) * layout.batch_size / (now - then),
+        }
+        if tally.step % layout.steps_per_epoch == 0:
+            images = layout.steps_per_epoch * layout.batch_size
+            point["train_loss"] = tally.epoch_loss / images
+            point["train_accuracy"] = tally.epoch_correct / images
+            tally.epoch_loss = tally.epoch_correct = 0.0
+        if held_out:
+            scores = {name: getattr(held_out, name) for name in ("loss", "top1", "top5")}
+            point |= {f"{held_out.split}_{k}": v for k, v in scores.items() if v is not None}
+
+        self._file.write(json.dumps(point).encode() + b"\n")
+        self._file.flush()
+        for name in point.keys() - {"step", "epoch"}:
+            self._curves.add_scalar(name, point[name], tally.step)
+        tally.last_point, tally.loss_since_point, tally.lines = tally.step, 0.0, tally.lines + 1
+        self._timed_from, self.last = (now, tally.step), point
+        return point

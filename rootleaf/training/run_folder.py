@@ -1,0 +1,186 @@
+"""A run's folder: what it records, and whether a command continues the run in it."""
+
+import contextlib
+import csv
+import dataclasses
+import importlib.metadata
+import json
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from ml_collections import ConfigDict
+
+from rootleaf import nets
+from rootleaf.configs._loading import flatten
+from rootleaf.errors import UserError
+from rootleaf.files import PathLike, unescape_cell, write_csv, write_json
+from rootleaf.input_pipeline.dataset import Dataset, Placed, decoder_for
+from rootleaf.nets.classifier import Classifier
+from rootleaf.training.checkpoints import Checkpoints
+from rootleaf.training.evaluation import Evaluation
+
+FORMAT_VERSION = 1
+
+# These may differ when a run is continued.
+_FREE_FIELDS = {
+    "max_steps",
+    "data",
+    "data_hint",
+    "log_every_steps",
+    "checkpoint_every_seconds",
+    "residence",
+    "cache_limit_gb",
+    "memory_limit_gb",
+}
+_PACKAGES = ("rootleaf", "jax", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+_ELSEWHERE = "Nothing was changed. To start a new run, give another --workdir."
+
+
+def _plain(config: ConfigDict) -> dict[str, Any]:
+    return json.loads(json.dumps(config.to_dict()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What run.json says."""
+
+    config: ConfigDict
+    classes: list[str]
+    source: str
+    fingerprint: str
+    micro_batches: int
+
+    @property
+    def network(self) -> Classifier:
+        return nets.build(self.config.model, len(self.classes))
+
+
+class RunFolder:
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.checkpoints = Checkpoints(self.path / "state")
+        self.metrics = self.path / "metrics.jsonl"
+        self.curves = self.path / "tensorboard"
+        self._record = self.path / "run.json"
+        self._split = self.path / "split.csv"
+        self._evaluation = self.path / "eval.json"
+
+    def read(self) -> Record:
+        if not self._record.is_file():
+            problem = "holds no run.json" if self.path.exists() else "does not exist"
+            raise UserError(f"{self.path} {problem}. Give the --workdir of a trained run.")
+        try:
+            content = json.loads(self._record.read_bytes())
+            if content["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{self.path} has format version {content['format_version']}, and this "
+                    f"rootleaf reads up to {FORMAT_VERSION}. Upgrade rootleaf."
+                )
+            return Record(
+                ConfigDict(content["config"]),
+                content["classes"],
+                content["data"]["source"],
+                content["data"]["fingerprint"],
+                content["micro_batches"],
+            )
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{self._record} is damaged, or is not ours: {error!r}") from error
+
+    def earlier_run(self) -> Record | None:
+        """Return the run already here, if any. Refuse a folder whose files we would replace."""
+        if self._record.exists():
+            return self.read()
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--workdir must be a folder, but {self.path} is a file.")
+        ours = (self.checkpoints.folder, self.metrics, self.curves, self._split, self._evaluation)
+        if clashes := [path.name for path in ours if path.exists()]:
+            raise UserError(f"{self.path} holds {clashes[0]}, but no run.json. {_ELSEWHERE}")
+        return None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for one training process. This also shows that it can be written."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise UserError(f"Another process is training in {self.path}. {_ELSEWHERE}") from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --workdir."
+            ) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def refuse(self, differences: list[str], hint: str = "") -> None:
+        if differences:
+            lines = "".join(f"  {line}\n" for line in differences)
+            raise UserError(f"{self.path} holds a different run:\n{lines}{hint}{_ELSEWHERE}")
+
+    def check_config(self, earlier: Record, config: ConfigDict) -> None:
+        old, new = flatten(_plain(earlier.config)), flatten(_plain(config))
+        free = _FREE_FIELDS | ({"epochs"} if config.schedule.kind == "constant" else set())
+        changed = [k for k in sorted((old.keys() | new.keys()) - free) if old.get(k) != new.get(k)]
+        self.refuse(
+            [f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed],
+            "The schedule depends on epochs; max_steps stops a run early and can be raised.\n"
+            if changed == ["epochs"]
+            else "",
+        )
+
+    def check_data(self, earlier: Record, dataset: Dataset) -> None:
+        if earlier.fingerprint != dataset.fingerprint():
+            old = {(s.digest, s.label, s.given_split): s.path for s in self.read_split()}
+            new = {(s.digest, s.label, s.given_split): s.path for s in dataset.samples}
+            changes = [
+                f"{len(keys):,} {verb}, such as {min(paths[key] for key in keys)}"
+                for verb, keys, paths in (
+                    ("new", new.keys() - old, new),
+                    ("gone", old.keys() - new, old),
+                )
+                if keys
+            ]
+            self.refuse([f"the data has changed: {'; '.join(changes) or 'in its counts or order'}"])
+
+    def write(self, recipe: str, config: ConfigDict, dataset: Dataset, micro_batches: int) -> None:
+        versions = {"python": platform.python_version()}
+        for package in _PACKAGES:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[package] = importlib.metadata.version(package)
+        content = {
+            "format_version": FORMAT_VERSION,
+            "recipe": recipe,
+            "config": _plain(config),
+            "classes": dataset.classes,
+            "preprocessing": dataclasses.asdict(decoder_for(config))
+            | {"scaling": config.preprocess.scaling},
+            "data": {
+                "source": dataset.source,
+                "fingerprint": dataset.fingerprint(),
+                "counts": {split: len(rows) for split, rows in dataset.splits.items()},
+                "skipped": [skipped._asdict() for skipped in dataset.skipped],
+            },
+            "micro_batches": micro_batches,
+            "versions": versions,
+        }
+        write_json(self._record, content)
+        write_csv(self._split, Placed._fields, sorted(dataset.samples))
+
+    def read_split(self) -> list[Placed]:
+        try:
+            with self._split.open(encoding="utf-8", newline="") as file:
+                return [Placed(*map(unescape_cell, row)) for row in csv.reader(file)][1:]
+        except (OSError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{self._split} is missing or was edited ({error}). Restore it from a copy."
+            ) from error
+
+    def write_evaluation(self, evaluation: Evaluation, step: int | None) -> None:
+        content = dataclasses.asdict(evaluation) | {"step": step}
+        write_json(self._evaluation, {k: v for k, v in content.items() if v is not None})

@@ -1,0 +1,147 @@
+"""The training step: pure, and the same program for every device."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from ml_collections import ConfigDict
+
+from rootleaf.input_pipeline.augmentation import Augmentation
+from rootleaf.input_pipeline.batching import Block, Layout
+from rootleaf.input_pipeline.scaling import Scaling, scale
+from rootleaf.nets.classifier import Classifier, Variables
+from rootleaf.training import devices
+from rootleaf.training.optimizer import constrain, make_optimizer
+
+
+class State(NamedTuple):
+    step: Any  # how many have been taken
+    params: Any
+    batch_stats: Any
+    optimizer: Any
+
+
+class Orders(NamedTuple):
+    """What a dispatch needs besides the state and the data."""
+
+    steps: Any  # how many to take; they must lie in one block
+    key: jax.Array
+    scaling: Scaling
+    class_weights: jax.Array
+
+
+class Sums(NamedTuple):
+    """Over the images of a step. The loss leaves out any L2 penalty."""
+
+    loss: Any
+    correct: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """A network, and how it learns from inputs of one shape."""
+
+    network: Classifier
+    config: ConfigDict
+    layout: Layout
+    input_shape: tuple[int, ...]
+    augmentation: Augmentation
+    dtype: jnp.dtype
+
+    @functools.cached_property
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self.config, self.layout.steps_per_epoch)
+
+    def first_state(self, variables: Variables) -> State:
+        params, stats = variables["params"], variables.get("batch_stats", {})
+        return State(jnp.zeros((), jnp.int32), params, stats, self.optimizer.init(params))
+
+    def _forward(
+        self, params: Any, stats: Any, x: jax.Array, keys: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        outputs, updated = self.network.with_backbone(axis_name=devices.AXIS).apply(
+            {"params": params, "batch_stats": stats},
+            x.astype(self.dtype),
+            train=True,
+            keys=keys,
+            mutable=["batch_stats"],
+        )
+        return outputs.logits, updated["batch_stats"]
+
+    def gradients(self, state: State, orders: Orders, batch: Block) -> tuple[Any, Any, Sums]:
+        """Return the whole batch's gradients, statistics and sums, from this device's share."""
+        step_key = jax.random.fold_in(orders.key, state.step)
+        positions = jnp.asarray(self.layout.positions)[lax.axis_index(devices.AXIS)]
+
+        def objective(params: Any, part: Block, positions: jax.Array) -> tuple[jax.Array, Any]:
+            keys = jax.vmap(lambda i: jax.random.split(jax.random.fold_in(step_key, i)))(positions)
+            x = scale(part.inputs.reshape(-1, *self.input_shape), orders.scaling)
+            x = self.augmentation(keys[:, 0], x)
+            logits, stats = self._forward(params, state.batch_stats, x, keys[:, 1])
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, part.labels)
+            loss = jnp.sum(losses * orders.class_weights[part.labels])
+            sums = Sums(loss, jnp.sum(logits.argmax(-1) == part.labels, dtype=jnp.float32))
+            return loss / self.layout.batch_size, (stats, sums)
+
+        def part(index: Any) -> Any:
+            micro_batch = Block(batch.inputs[index], batch.labels[index])
+            return jax.grad(objective, has_aux=True)(state.params, micro_batch, positions[index])
+
+        parts = self.layout.micro_batches
+        if parts == 1:
+            total = part(0)
+        else:
+            zeros = jax.tree.map(
+                jnp.zeros_like, (state.params, (state.batch_stats, Sums(0.0, 0.0)))
+            )
+            total = lax.fori_loop(0, parts, lambda i, t: jax.tree.map(jnp.add, t, part(i)), zeros)
+        grads, (stats, sums) = total
+        grads, sums = lax.psum((grads, sums), devices.AXIS)
+        return grads, jax.tree.map(lambda value: value / parts, stats), sums
+
+    def _step(self, state: State, orders: Orders, batch: Block) -> tuple[State, Sums]:
+        grads, stats, sums = self.gradients(state, orders, batch)
+        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
+        settings = self.config.optimizer
+        params = optax.apply_updates(state.params, updates)
+        params = constrain(params, settings.max_norm, settings.max_norm_per_filter)
+        return State(state.step + 1, params, stats, optimizer), sums
+
+    @functools.cached_property
+    def run_steps(self) -> Any:
+        """`(state, orders, block) -> (state, sums)`, with one entry of `sums` for each step.
+
+        The count is a value, not a shape, so one program serves every dispatch, and a result
+        does not depend on where dispatches begin and end. A CPU gains too: it maps the step's
+        scratch memory afresh at each dispatch, which takes a third of a ResNet-20 step.
+        """
+        layout = self.layout
+
+        def run(state: State, orders: Orders, block: Block) -> tuple[State, Sums]:
+            def body(i: jax.Array, carry: tuple[State, Sums]) -> tuple[State, Sums]:
+                state, history = carry
+                slot = state.step % layout.steps_per_epoch % layout.block_steps
+                state, sums = self._step(state, orders, Block(*(part[slot] for part in block)))
+                return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, sums)
+
+            history = Sums(*jnp.zeros((2, layout.block_steps)))
+            return lax.fori_loop(0, orders.steps, body, (state, history))
+
+        return devices.data_parallel(run, donate_first=True)
+
+    @functools.cached_property
+    def measure_statistics(self) -> Any:
+        """`(state, scaling, inputs) -> batch_stats` of that one batch, with no running average."""
+
+        def measure(state: State, scaling: Scaling, inputs: jax.Array) -> Any:
+            zeros = jax.tree.map(jnp.zeros_like, state.batch_stats)
+            unused_keys = jax.random.split(jax.random.key(0), len(inputs))
+            _, stats = self._forward(state.params, zeros, scale(inputs, scaling), unused_keys)
+            share = 1 - self.network.backbone.norm_momentum
+            return jax.tree.map(lambda value: value / share, stats)
+
+        return devices.data_parallel(measure)
