@@ -56,7 +56,7 @@ def _run(path: Path) -> Any:
 
 def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Return nested fields under dotted names."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping | ConfigDict):
             fields |= {f"{key}.{inner}": leaf for inner, leaf in flatten(value).items()}

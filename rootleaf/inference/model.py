@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -24,8 +25,8 @@ Picture = PathLike | bytes | np.ndarray | Image.Image
 
 
 def _encoded(picture: Picture) -> Encoded:
-    if isinstance(picture, PathLike):  # type: ignore[arg-type]
-        return Path(picture).expanduser()  # type: ignore[arg-type]
+    if isinstance(picture, str | os.PathLike):
+        return Path(picture).expanduser()
     return picture if isinstance(picture, bytes | Image.Image) else np.asarray(picture)
 
 
@@ -66,7 +67,7 @@ class Model:
     def probabilities(self, images: Iterable[Picture]) -> np.ndarray:
         """Return [images, classes] for paths, encoded bytes, Pillow images or uint8 arrays."""
         one_array = isinstance(images, np.ndarray) and images.ndim < 4
-        if one_array or isinstance(images, PathLike | bytes | Image.Image):  # type: ignore[arg-type]
+        if one_array or isinstance(images, str | os.PathLike | bytes | Image.Image):
             raise UserError("probabilities() takes a list of images. For one, pass [image].")
         pictures = list(images)
         result = np.empty((len(pictures), len(self.classes)), np.float32)

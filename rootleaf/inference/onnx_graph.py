@@ -50,7 +50,7 @@ class _Graph:
     def node(self, operator: str, *inputs: Value, **attributes: Any) -> str:
         output = f"{operator}{len(self.nodes)}"
         self.nodes.append(
-            helper.make_node(operator, map(self.name, inputs), [output], **attributes)
+            helper.make_node(operator, [*map(self.name, inputs)], [output], **attributes)
         )
         return output
 

@@ -17,7 +17,7 @@ Row = tuple[str, int, str, float]
 
 
 def find_images(paths: Sequence[str]) -> list[Path]:
-    images = []
+    images: list[Path] = []
     for path in (Path(text).expanduser() for text in paths):
         if not path.exists():
             raise UserError(f"{path} does not exist. Give image files, or folders of them.")

@@ -129,8 +129,9 @@ def _architecture(names: set[str]) -> dict[str, Any]:
 def import_weights(source: str) -> tuple[dict[str, Any], Variables]:
     """Return the `model` settings and the variables of a safetensors file or a hub name."""
     path = Path(source).expanduser()
-    is_name = re.fullmatch(r"\w[\w.\-]*/\w[\w.\-]*", source) and not path.parent.is_dir()
-    if is_name and path.suffix != ".safetensors":
+    # A mistyped path in a folder that exists is not sent to the hub.
+    is_local = path.exists() or (path.parent.is_dir() and not source.startswith("timm/"))
+    if re.fullmatch(r"\w[\w.\-]*/\w[\w.\-]*(?<!\.safetensors)", source) and not is_local:
         path, scaling = _download(source)
     elif path.is_file():
         scaling = IMAGENET

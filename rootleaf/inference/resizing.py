@@ -23,6 +23,7 @@ def _weights(source_size: int, decoder: Decoder) -> jax.Array:
 def resize(images: jax.Array, decoder: Decoder) -> jax.Array:
     """Stretch uint8 [images, height, width, 3]. Like Pillow, round after each direction."""
     x = images.astype(jnp.float32)
-    across, down = _weights(x.shape[2], decoder), _weights(x.shape[1], decoder)
-    x = jnp.floor(jnp.einsum("nhwc,xw->nhxc", x, across, precision="highest") + 0.5)
-    return jnp.floor(jnp.einsum("nhxc,yh->nyxc", x, down, precision="highest") + 0.5)
+    for axis in (2, 1):  # each pass moves its axis to the end
+        weights = _weights(images.shape[axis], decoder)
+        x = jnp.floor(jnp.tensordot(x, weights, (axis, 1), precision="highest") + 0.5)
+    return x.transpose(0, 3, 2, 1)

@@ -139,6 +139,19 @@ def find_folder(path: Path) -> Path | None:
     return found[0] if found else None
 
 
+def _check_counts(path: Path, counts: dict[str, int], edition: Edition) -> None:
+    """A file cut between two records shows only in its count. Subsets made to scale pass."""
+    full = dict.fromkeys(edition.train, 50_000 // len(edition.train)) | {edition.test: 10_000}
+    if not any(counts[name] == full[name] for name in full):
+        full = dict.fromkeys(edition.train, max(counts[name] for name in edition.train))
+    for name, expected in full.items():
+        if counts[name] < expected:
+            raise UserError(
+                f"{name} in {path} is truncated: it has {counts[name]:,} of {expected:,} images. "
+                + _AGAIN
+            )
+
+
 def list_cifar(path: Path) -> Listing:
     files = _read_files(path)
     edition = max(_EDITIONS, key=lambda e: sum(name in files for name in e.files) / len(e.files))
@@ -154,16 +167,7 @@ def list_cifar(path: Path) -> Listing:
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{name} in {path} is truncated or damaged: {error}. {_AGAIN}") from error
 
-    # A file cut between two records shows only in the counts. Subsets made to scale pass.
-    counts = {name: len(labels) for name, (_, labels) in batches.items()}
-    full = {name: 50_000 // len(edition.train) for name in edition.train} | {edition.test: 10_000}
-    if any(counts[name] == full[name] for name in counts):
-        for name, count in counts.items():
-            if count < full[name]:
-                raise UserError(
-                    f"{name} in {path} is truncated: it has {count:,} of {full[name]:,} images. "
-                    + _AGAIN
-                )
+    _check_counts(path, {name: len(labels) for name, (_, labels) in batches.items()}, edition)
 
     samples = [
         Sample(f"{name}#{row}", classes[label], TEST if name == edition.test else TRAIN)

@@ -38,7 +38,7 @@ def _download(url: str, output: str, _: object) -> None:
                 advance(file.write(chunk) // 1000)
 
 
-class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _Builder(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
     ARCHIVE: ClassVar[Archive]
     BY_HAND: ClassVar[str]
@@ -57,7 +57,7 @@ class _Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):
             ) from error
 
 
-class _Cifar(_Builder, skip_registration=True):
+class _Cifar(_Builder):
     BY_HAND = "pass the file as --data"
     CLASSES: ClassVar[int]
 
@@ -95,7 +95,7 @@ class RootleafCifar100(_Cifar):
     )
 
 
-class _Photos(_Builder, skip_registration=True):
+class _Photos(_Builder):
     """An archive of class folders. Every file is kept as it is; our decoder judges it later."""
 
     BY_HAND = "pass the unpacked folder as --data"
@@ -120,7 +120,8 @@ class _Photos(_Builder, skip_registration=True):
                 files = ((name, zipped.open(name)) for name in zipped.namelist())
             else:
                 tar = stack.enter_context(tarfile.open(archive))
-                files = ((member.name, tar.extractfile(member)) for member in tar)
+                files = ((m.name, tar.extractfile(m)) for m in tar if m.isfile())
+            file: Any
             for name, file in files:
                 path = PurePosixPath(name)
                 if path.suffix == ".jpg":

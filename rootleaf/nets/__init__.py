@@ -20,7 +20,9 @@ BACKBONES: dict[str, type[Backbone]] = {
 
 def build(model: Mapping[str, Any], classes: int) -> Classifier:
     """Build the backbone `model["name"]` from the other entries, under a head for `classes`."""
-    fields = {key: tuple(v) if isinstance(v, list) else v for key, v in model.items()}
+    fields: dict[str, Any] = {
+        key: tuple(v) if isinstance(v, list) else v for key, v in model.items()
+    }
     name = fields.pop("name")
     if name not in BACKBONES:
         raise UserError(

@@ -69,7 +69,7 @@ def average_pool_to(x: jax.Array, side: int) -> jax.Array:
     cell, pixel = np.arange(side)[:, None], np.arange(size)
     inside = (pixel >= cell * size // side) & (pixel < -(-(cell + 1) * size // side))
     weights = jnp.asarray(inside / inside.sum(axis=1, keepdims=True), x.dtype)
-    return jnp.einsum("nhwc,yh,xw->nyxc", x, weights, weights)
+    return jnp.tensordot(jnp.tensordot(x, weights, (1, 1)), weights, (1, 1)).transpose(0, 2, 3, 1)
 
 
 def flatten(x: jax.Array) -> jax.Array:

@@ -20,7 +20,8 @@ from rootleaf.training import devices
 
 def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
     """The trained model, in float32. Evaluation, prediction and export all run this."""
-    return network.apply(variables, scale(inputs, variables["scaling"]), train=False).logits
+    outputs: Any = network.apply(variables, scale(inputs, variables["scaling"]), train=False)
+    return outputs.logits
 
 
 def batch_size_for(input_shape: tuple[int, ...], count: int) -> int:

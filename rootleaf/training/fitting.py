@@ -120,7 +120,8 @@ def fit(
         state = checkpoints.restore_training(task.state_shapes)
         tally = Tally(**checkpoints.restore_progress())
     state = devices.replicate(state)
-    stop = min(config.epochs * layout.steps_per_epoch, config.max_steps or math.inf)
+    end = config.epochs * layout.steps_per_epoch
+    stop = min(end, config.max_steps or end)
     scorer = _Scorer(task, folder)
 
     if tally.step >= stop:

@@ -35,7 +35,7 @@ def embed(
     def embedding(variables: Variables, images: jax.Array) -> jax.Array:
         own = {kind: tree.get("backbone", {}) for kind, tree in variables.items()}
         x = scale(images, variables["scaling"])
-        return network.backbone.apply(own, x, train=False).embedding
+        return network.backbone.apply(own, x, train=False)[0]
 
     path = _cache_path(backbone, dataset, f"{config.model.to_dict()} {decoder_for(config)}")
     rows = np.arange(len(dataset.samples))

@@ -31,7 +31,7 @@ class Orders(NamedTuple):
     steps: Any  # how many to take; they must lie in one block
     key: jax.Array
     scaling: Scaling
-    class_weights: jax.Array
+    class_weights: Any
 
 
 class Sums(NamedTuple):

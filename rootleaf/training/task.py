@@ -85,7 +85,7 @@ class Task:
         if backbone is None:
             example = jax.ShapeDtypeStruct((1, *learner.input_shape), jnp.float32)
             key = stream_key(learner.config.seed, INIT)
-            return learner.first_state(learner.network.lazy_init(key, example, train=False))
+            return learner.first_state(dict(learner.network.lazy_init(key, example, train=False)))
         # A head of zeros sends no noise into the pretrained layers.
         head = {"head": jax.tree.map(jnp.zeros_like, self.state_shapes.params["head"])}
         below: Any = {"params": {}} if self._frozen else backbone

@@ -1,0 +1,157 @@
+import csv
+import io
+
+import pytest
+from helpers import contents, dataset_of, picture, save
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rootleaf import UserError
+from rootleaf.files import escape_cell, unescape_cell, write_csv
+
+ROWS = [
+    ("images/a1.png", "007", "train"),
+    ("images/b 1.png", "NA", "train"),
+    ("images/é.png", "crème, brûlée", "train"),
+    ("images/a2.png", "007", "validation"),
+    ("images/b2.png", "NA", "test"),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("manifest")
+    for i, (path, _, _) in enumerate(ROWS):
+        save(root / path, picture(i))
+    return root
+
+
+def load(folder, text, encoding="utf-8", **overrides):
+    (folder / "labels.csv").write_bytes(text.encode(encoding))
+    return dataset_of(folder / "labels.csv", **overrides)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    header=st.sampled_from(
+        [
+            ("path", "label", "split"),
+            ("File Name", "CLASS", "Set"),
+            ("image_id", "Category ", "subset"),
+            None,
+        ]
+    ),
+    order=st.permutations(range(3)),
+    rows=st.permutations(ROWS),
+    delimiter=st.sampled_from(",;\t|"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    title=st.sampled_from([[], [["My photos, May"]], [["Exported", "today"], []]]),
+    index=st.booleans(),
+    blank=st.booleans(),
+    pad=st.sampled_from(["", " ", "\xa0"]),
+    spell=st.sampled_from(
+        [
+            str,
+            str.upper,
+            lambda path: "./" + path,
+            lambda path: path.replace("/", "\\"),
+            lambda path: path.removeprefix("images/"),
+        ]
+    ),
+)
+def test_ordinary_ways_of_saving_give_the_same_data(
+    folder,
+    header,
+    order,
+    rows,
+    delimiter,
+    encoding,
+    newline,
+    quoting,
+    title,
+    index,
+    blank,
+    pad,
+    spell,
+):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=newline, quoting=quoting)
+    writer.writerows(title)
+    table = [header] * bool(header) + [(spell(path), *rest) for path, *rest in rows]
+    for number, row in enumerate(table):
+        lead = ["" if row is header else number] * index
+        writer.writerow(lead + [pad + row[i] + pad for i in order] + [""] * blank)
+        writer.writerows([["", "", ""]] * blank)
+    assert contents(load(folder, text.getvalue(), encoding)) == sorted(ROWS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\npath;label\nimages/a1.png;x\nimages/a2.png;y\nTotal: 2",
+        "id,breed\na1,x\na2,y",
+        "path,label,label_name\nimages/a1.png,0,x\nimages/a2.png,1,y",
+        "path,label,category,notes\nimages/a1.png,x,z,fine\nimages/a2.png,y,z",
+        "Bild;Klasse\nimages/a1.png;x\nimages/a2.png;y",
+        "path,label\nimages/a1.png,x\npath,label\nimages/a2.png,y\n./images/a2.png,y",
+        "name,is_valid,labels\nimages/a1.png,False,x\nimages/a2.png,False,y",
+        "path,label,dataset\nimages/a1.png,x,flickr\nimages/a2.png,y,own",
+    ],
+)
+def test_other_usual_tables(folder, text, capsys):
+    assert contents(load(folder, text)) == [
+        ("images/a1.png", "x", "train"),
+        ("images/a2.png", "y", "train"),
+    ]
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no column of image files"),
+        ("path,label\n", "lists no images"),
+        (
+            "path,label\nimages/a1.png,x\nimages/a1.png,y",
+            "line 3 labels images/a1.png 'y', but line 2",
+        ),
+        ("path,label,split\nimages/a1.png,x,trian", "line 2: the split is 'trian'"),
+        ("path,label\nimages/a1.png,lime, key", "line 2 has 3 cells"),
+        ('path,label\nimages/a1.png,"x\nimages/a2.png,y', "quote left open"),
+        ("path,class,species\nimages/a1.png,x,p\nimages/a2.png,x,q", "could be class or species"),
+        ("path,label\ngone.png,x", "Paths are relative to"),
+    ],
+)
+def test_an_ambiguous_table_gets_a_message(folder, text, message):
+    with pytest.raises(UserError, match=message):
+        load(folder, text)
+
+
+def test_missing_files_and_labels_are_skipped_by_line_and_never_replaced(folder):
+    rows = "images/a1.png,x\nimages/a2.png,y\n\nb2.png,y\nimages/b2.png,"
+    assert load(folder, f"path,label\n{rows}").skipped == [
+        ("b2.png", "line 5: no such file"),
+        ("images/b2.png", "line 6: no label"),
+    ]
+
+
+def test_a_group_column_gives_two_levels(folder):
+    text = "path,group,class\nimages/a1.png,g,x\nimages/a2.png,h,x"
+    assert load(folder, text, levels=2).classes == ["g/x", "h/x"]
+
+
+@settings(derandomize=True)
+@given(st.text("'=+-@\t\r a1"))
+def test_escaping_disarms_formulas_and_can_be_undone(text):
+    assert unescape_cell(escape_cell(text)) == text
+    assert not escape_cell(text).lstrip(" ").startswith(tuple("=+-@"))
+
+
+def test_our_own_csv_reads_back(folder):
+    write_csv(
+        folder / "ours.csv", ["path", "label"], [["images/a1.png", "=1+1"], ["images/a2.png", "-x"]]
+    )
+    assert "'=1+1" in (folder / "ours.csv").read_text()
+    assert dataset_of(folder / "ours.csv").classes == ["-x", "=1+1"]
