@@ -137,6 +137,22 @@ def test_missing_files_and_labels_are_skipped_by_line_and_never_replaced(folder)
     ]
 
 
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["red apple", "red\xa0apple", "Red  Apple", "lime"], ["lime", "red apple"]),
+        (["0.0", "1.0", "1", "#N/A"], ["0", "1"]),
+        (["1.1", "1.10", "07", "7"], ["07", "1.1", "1.10", "7"]),
+        (["a", "A", "a", "A"], ["A", "a"]),
+    ],
+)
+def test_spellings_of_one_label_are_one_class(folder, labels, classes):
+    rows = "".join(f"{row[0]},{label},train\n" for row, label in zip(ROWS, labels, strict=False))
+    dataset = load(folder, f"path,label,split\n{rows}Total,4,")
+    assert dataset.classes == classes
+    assert len(dataset.skipped) == labels.count("#N/A")
+
+
 def test_a_group_column_gives_two_levels(folder):
     text = "path,group,class\nimages/a1.png,g,x\nimages/a2.png,h,x"
     assert load(folder, text, levels=2).classes == ["g/x", "h/x"]

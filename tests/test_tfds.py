@@ -118,6 +118,32 @@ def test_any_labelled_data_set_works_and_withheld_labels_are_left_out(serve):
     }
 
 
+def test_tfrecord_files_give_the_same_data(serve, tmp_path):
+    expected = dataset_of("tfds:someones_birds").fingerprint()
+    builder = SomeonesBirds()
+    folder = Path(builder.data_dir)
+    for split in builder.info.splits:
+        records = builder.as_data_source(
+            split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
+        )
+        framed = (len(r).to_bytes(8, "little") + bytes(4) + r + bytes(4) for r in records)
+        (old,) = folder.glob(f"*-{split}.array_record*")
+        new = old.with_name(old.name.replace("array_record", "tfrecord"))
+        new.write_bytes(b"".join(framed))
+        old.unlink()
+    info = folder / "dataset_info.json"
+    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    assert dataset_of("tfds:someones_birds").fingerprint() == expected
+
+
+def test_a_builder_that_needs_tensorflow_names_the_extra(serve, monkeypatch):
+    example = {"photo": picture(0), "kind": 0}  # tfds encodes an array with TensorFlow
+    monkeypatch.setattr(SomeonesBirds, "_generate_examples", lambda *_: iter([(0, example)]))
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(UserError, match=r"pip install '\.\[tensorflow\]'"):
+        dataset_of("tfds:someones_birds")
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("huggingface:mnist", "not of the form"), ("cifar1", "Did you mean 'cifar10'")],

@@ -51,7 +51,8 @@ def class_name(text: str) -> str:
 
 
 def words(text: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", text))
+    return re.findall(r"[^\W\d_]+", spaced.casefold())
 
 
 def split_named(text: str) -> str:

@@ -5,8 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from rootleaf import console
-from rootleaf.errors import UserError, some
+from rootleaf.errors import UserError
 from rootleaf.input_pipeline.listing import (
     TRAIN,
     VALIDATION,
@@ -17,7 +16,14 @@ from rootleaf.input_pipeline.listing import (
     split_named,
     words,
 )
-from rootleaf.input_pipeline.manifest_table import Row, Table, names_image, read_table
+from rootleaf.input_pipeline.manifest_labels import spellings
+from rootleaf.input_pipeline.manifest_table import (
+    Row,
+    Table,
+    mentions_image,
+    names_image,
+    read_table,
+)
 from rootleaf.input_pipeline.walking import file_stamp, walk
 
 _IS_VALIDATION = {"true": VALIDATION, "1": VALIDATION, "false": TRAIN, "0": TRAIN}
@@ -114,68 +120,75 @@ def _split_column(table: Table) -> int | None:
     return None
 
 
-def _warn_of_near_twins(path: Path, labels: set[str]) -> None:
-    spellings = collections.defaultdict(list)
-    for label in sorted(labels):
-        spellings[label.casefold()].append(label)
-    if twins := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
-        console.warn(f"{path} has labels that differ only in case, kept apart: {some(twins)}")
+def _is_remark(row: Row, name: str) -> bool:
+    """Whether a row that names no file is a note or a total, rather than a file that has gone."""
+    is_total = any(words(cell)[-1:] in (["total"], ["totals"], ["sum"]) for cell in row.cells)
+    return not names_image(name) and (is_total or sum(map(bool, row.cells)) == 1)
 
 
-def list_manifest(path: Path, levels: int) -> Listing:
-    table, files = read_table(path), _Files(path.parent)
-    if not table.columns["path"]:
-        raise UserError(f"{path} has no column of image files. Give it one, headed 'path'.")
-    path_column, label_column = _path_column(table, files), _label_column(path, table)
-    split_column = _split_column(table)
-    group_column = table.columns["group"][0] if levels == 2 and table.columns["group"] else None
+def _locate(
+    path: Path, table: Table, label_column: int
+) -> tuple[list[tuple[Row, Path]], list[Skipped]]:
+    """Return the rows that name a file, each with that file, and those that should but do not."""
+    files = _Files(path.parent)
+    column = _path_column(table, files)
     width = len((table.header or table.rows[0]).cells)
     # Search sub-folders only if the paths do not start here: a missing file has no stand-in.
-    anywhere = not any(files.exact(row.cell(path_column)) for row in table.rows)
-
-    samples, paths, skipped = [], [], []
-    first_seen: dict[Path, tuple[int, str, set[str]]] = {}
+    anywhere = not any(files.exact(row.cell(column)) for row in table.rows)
+    located, skipped = [], []
     for row in table.rows:
-        name, label = row.cell(path_column), class_name(row.cell(label_column))
-        where = f"{path}, line {row.line}"
+        name, where = row.cell(column), f"{path}, line {row.line}"
+        if any("\n" in cell.replace("\r", "\n") and mentions_image(cell) for cell in row.cells):
+            raise UserError(f"{where}: a cell runs over the next rows. Is a quote left open?")
         found = files.matches(name, anywhere) if name else []
-        if not found:
-            is_remark = sum(map(bool, row.cells)) == 1 and not names_image(name)
-            if not is_remark:
-                skipped.append(Skipped(name or path.name, f"line {row.line}: no such file"))
-            continue
         if len(found) > 1:
             raise UserError(f"{where}: {name} could be {found[0]} or {found[1]}. Give its path.")
-        if len(row.cells) > width and width - 1 in (label_column, split_column):
+        if found and len(row.cells) > width and label_column == width - 1:
             raise UserError(
                 f"{where} has {len(row.cells)} cells where {width} are expected. "
                 "Put a name that holds the delimiter in double quotes."
             )
-        if "\n" in label or "\r" in label:
-            raise UserError(f"{where}: the label runs over several lines. Is a quote left open?")
-        if not label:
+        if found:
+            located.append((row, found[0]))
+        elif not _is_remark(row, name):
+            skipped.append(Skipped(name or path.name, f"line {row.line}: no such file"))
+    return located, skipped
+
+
+def list_manifest(path: Path, levels: int) -> Listing:
+    table = read_table(path)
+    if not table.columns["path"]:
+        raise UserError(f"{path} has no column of image files. Give it one, headed 'path'.")
+    label_column, split_column = _label_column(path, table), _split_column(table)
+    located, skipped = _locate(path, table, label_column)
+    name_columns = [*table.columns["group"][: levels - 1], label_column]
+    spelt = {i: spellings(path, (row.cell(i) for row, _ in located)) for i in name_columns}
+
+    samples, paths = [], []
+    first_seen: dict[str, tuple[int, str, set[str]]] = {}
+    for row, file in located:
+        shown = Path(os.path.normpath(file))
+        name = (
+            shown.relative_to(path.parent) if path.parent in shown.parents else shown
+        ).as_posix()
+        parts = [spelt[i][row.cell(i)] for i in name_columns]
+        if not all(parts):
             skipped.append(Skipped(name, f"line {row.line}: no label"))
             continue
-        if group_column is not None:
-            label = f"{class_name(row.cell(group_column))}/{label}"
-
-        file, split = Path(os.path.normpath(found[0])), _split(path, table, row, split_column)
-        line, first_label, splits = first_seen.setdefault(file, (row.line, label, set()))
+        label, split = "/".join(parts), _split(path, table, row, split_column)
+        line, first_label, splits = first_seen.setdefault(name, (row.line, label, set()))
         if label != first_label:
             raise UserError(
-                f"{where} labels {name} {label!r}, but line {line} labels it {first_label!r}. "
-                "Keep one of them."
+                f"{path}, line {row.line} labels {name} {label!r}, but line {line} labels it "
+                f"{first_label!r}. Keep one of them."
             )
         if split not in splits:
             splits.add(split)
-            shown = file.relative_to(path.parent) if file.is_relative_to(path.parent) else file
-            samples.append(Sample(shown.as_posix(), label, split, file_stamp(found[0])))
-            paths.append(found[0])
+            samples.append(Sample(name, label, split, file_stamp(file)))
+            paths.append(file)
 
     if not samples:
         example = f" ({skipped[0].path}, {skipped[0].reason})" if skipped else ""
-        raise UserError(
-            f"{path} gives no labelled image{example}. Paths are relative to {path.parent}."
-        )
-    _warn_of_near_twins(path, {sample.label for sample in samples})
+        hint = "Fill in the labels." if located else f"Paths are relative to {path.parent}."
+        raise UserError(f"{path} gives no labelled image{example}. {hint}")
     return Listing(samples, paths.__getitem__, skipped=skipped)

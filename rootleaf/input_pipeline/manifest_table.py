@@ -47,6 +47,10 @@ def names_image(cell: str) -> bool:
     return PurePosixPath(cell).suffix.lower() in IMAGE_SUFFIXES
 
 
+def mentions_image(text: str) -> bool:
+    return not IMAGE_SUFFIXES.isdisjoint(re.findall(r"\.\w+", text.lower()))
+
+
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1

@@ -7,6 +7,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from rootleaf.errors import UserError, suggestion
 from rootleaf.input_pipeline.decoding import Encoded
 from rootleaf.input_pipeline.listing import SPLITS, Listing, Sample, array_listing, split_named
 from rootleaf.input_pipeline.tfds_builders import BUILDERS, TIMEOUT_SECONDS
+from rootleaf.input_pipeline.tfrecords import TfRecords
 
 _IN_MEMORY_BYTES = 500_000_000
 _READ_ROWS = 256
@@ -85,10 +87,7 @@ def _feature_keys(name: str, info: Any) -> tuple[str, str]:
 def _records(builder: Any, split: str) -> Any:
     """Return the split's serialised examples, with random access."""
     if builder.info.file_format == tfds.core.FileFormat.TFRECORD:
-        raise UserError(
-            f"{builder.data_dir} holds TFRecord files, which cannot be read in any order. Set "
-            "TFDS_DATA_DIR to another folder, and the data set is prepared there as ArrayRecord."
-        )
+        return TfRecords(map(Path, builder.info.splits[split].filepaths))
     raw = tfds.decode.DeserializeMethod.RAW_BYTES
     return builder.as_data_source(split, deserialize_method=raw)
 
