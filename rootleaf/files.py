@@ -40,8 +40,8 @@ def cache_folder(*parts: str) -> Path:
 def check_output(path: PathLike, *suffixes: str) -> Path:
     """Refuse an unusable --output before the work that fills it is done."""
     path = Path(path).expanduser()
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Give the name of the file to write.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not a file. Give the name of the file to write.")
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"The name {path} must end in {' or '.join(suffixes)}.")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,9 +51,6 @@ def check_output(path: PathLike, *suffixes: str) -> Path:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds."""
-    if path.exists() and not path.is_file():  # such as /dev/stdout
-        yield path
-        return
     path = path.resolve()
     scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:

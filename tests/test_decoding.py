@@ -76,9 +76,13 @@ def test_twelve_bit_data_needs_a_range_and_then_fills_it(tmp_path, colour):
         path.write_bytes(png(2, 1, 16, 2 if colour else 0, b"\0" + row))
     with pytest.raises(UserError, match="value_range=0,4095"):
         dataset_of(tmp_path)
+    if colour:
+        with pytest.raises(UserError, match="convert it"):
+            dataset_of(tmp_path, preprocess={"value_range": (0, 4095)})
+        return
     pixels = dataset_of(tmp_path, preprocess={"value_range": (0, 4095)}).read(np.arange(6))
     assert pixels.min() == 0
-    assert pixels.max() >= 240
+    assert pixels.max() == 255
 
 
 def test_floats_need_a_range(tmp_path):

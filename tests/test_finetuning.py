@@ -100,7 +100,7 @@ def test_a_hub_name_brings_its_own_scaling_and_lookalikes_are_refused(weights_fi
 
 def test_wrong_weights_are_explained(tensors, tmp_path):
     path = tmp_path / "w.safetensors"
-    with pytest.raises(rootleaf.UserError, match="does not exist"):
+    with pytest.raises(rootleaf.UserError, match="none there"):
         pretrained.import_weights(str(path))
     path.write_bytes(b"PK a PyTorch file")
     with pytest.raises(rootleaf.UserError, match="whole safetensors file"):

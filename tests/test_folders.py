@@ -57,6 +57,8 @@ def test_layouts_load_without_a_warning(tmp_path, capsys, paths, expected):
         ("val/a/1.png test/b/1.png", "no training images"),
         ("train/a/1.png val/a/1.png valid/a/1.png", "look like the validation split"),
         ("train/a/1.png train/b/1.png samples/1.png", "could be a split, or a class"),
+        ("a/1.png b/1.png val/a/1.png", "could be a split, or a class"),
+        ("train/1.png test/1.png train.csv", "Pass the manifest"),
     ],
 )
 def test_unusable_layouts_are_explained(tmp_path, paths, message):
@@ -109,6 +111,13 @@ def test_inspect_reports_counts_skipped_files_and_leaks(tmp_path, capsys):
     with Image.open(sheet) as drawn:
         red, green, _ = drawn.getpixel((60, 80))
         assert red > 2 * green
+
+
+def test_one_picture_under_two_labels_is_reported(tmp_path, capsys):
+    for label in "ab":
+        save(tmp_path / label / "1.png", picture(0))
+    assert dataset_of(tmp_path).conflicts() == [("a/1.png", "b/1.png")]
+    assert "two different labels" in capsys.readouterr().err
 
 
 def test_a_name_cannot_steer_the_terminal(tmp_path, capsys):

@@ -97,6 +97,9 @@ def test_ordinary_ways_of_saving_give_the_same_data(
         "Bild;Klasse\nimages/a1.png;x\nimages/a2.png;y",
         "path,label\nimages/a1.png,x\npath,label\nimages/a2.png,y\n./images/a2.png,y",
         "name,is_valid,labels\nimages/a1.png,False,x\nimages/a2.png,False,y",
+        "images/a1.png x\nimages/a2.png y",
+        "path,label\nC:\\photos\\images\\a1.png,x\n/home/me/images/a2.png,y",
+        "id,file,label\na2,a1.png,x\na1,a2.png,y",
         "path,label,dataset\nimages/a1.png,x,flickr\nimages/a2.png,y,own",
     ],
 )
@@ -121,12 +124,28 @@ def test_other_usual_tables(folder, text, capsys):
         ("path,label\nimages/a1.png,lime, key", "line 2 has 3 cells"),
         ('path,label\nimages/a1.png,"x\nimages/a2.png,y', "quote left open"),
         ("path,class,species\nimages/a1.png,x,p\nimages/a2.png,x,q", "could be class or species"),
+        ("path,label,partition\nimages/a1.png,x,0", "the split is '0'"),
+        ("before,after,label\nimages/a1.png,images/a2.png,x", "several columns of files"),
         ("path,label\ngone.png,x", "Paths are relative to"),
     ],
 )
 def test_an_ambiguous_table_gets_a_message(folder, text, message):
     with pytest.raises(UserError, match=message):
         load(folder, text)
+
+
+@pytest.mark.parametrize(
+    ("header", "train", "test"),
+    [
+        ("label,type", "train", "test"),
+        ("animal,category", "Training", "TEST"),
+        ("label,is_test", "0", "1"),
+        ("label,is_training_image", "yes", "no"),
+    ],
+)
+def test_splits_under_other_headers_are_kept(folder, header, train, test):
+    rows = f"images/a1.png,x,{train}\nimages/a2.png,y,{train}\nimages/b2.png,y,{test}"
+    assert contents(load(folder, f"path,{header}\n{rows}"))[2] == ("images/b2.png", "y", "test")
 
 
 def test_missing_files_and_labels_are_skipped_by_line_and_never_replaced(folder):

@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_trees, recipe
 
 from rootleaf import nets
-from rootleaf.nets import convolution, winograd
+from rootleaf.nets import convolution, initializers, winograd
 from rootleaf.nets.layers import Conv, Dropout, average_pool_to, max_pool
 from rootleaf.nets.vgg import Group
 from rootleaf.training.task import shapes_of
@@ -52,6 +52,12 @@ def test_counts_and_shapes(name, classes, parameters, statistics, feature_map):
     assert (outputs.logits.shape, outputs.logits.dtype) == ((2, classes), jnp.float32)
     assert outputs.feature_map.shape[1:] == feature_map
     assert outputs.feature_map.dtype == jnp.bfloat16
+
+
+@pytest.mark.parametrize("name", ["glorot_uniform", "he_normal"])
+def test_initialisers_are_jaxs(name):
+    ours, stock = getattr(initializers, name), getattr(nn.initializers, name)()
+    np.testing.assert_allclose(ours(KEY, (3, 4, 8)), stock(KEY, (3, 4, 8)), atol=1e-6)
 
 
 def test_rematerialising_keeps_the_variables():

@@ -28,6 +28,7 @@ from helpers import (
 import rootleaf
 from rootleaf.input_pipeline.scaling import fit_scaling
 from rootleaf.training.run_folder import RunFolder
+from rootleaf.training.step import Learner
 
 
 def assert_same_run(a, b):
@@ -58,7 +59,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(trained, photos, tmp_p
     assert [point["step"] for point in metrics(run)] == [1, 2, 3, 4]
     rootleaf.train("tiny", moved, run, **FAST | {"epochs": 2}, residence="stream")
     run = run.rename(tmp_path / "elsewhere")
-    rootleaf.train("tiny", workdir=run, **FAST)
+    rootleaf.train("tiny", moved, run, **FAST)
     assert_same_run(run, trained)
 
 
@@ -102,9 +103,9 @@ def test_checkpoints_follow_the_clock(photos, tmp_path):
     assert sorted(path.name for path in (tmp_path / "state").iterdir()) == ["2", "3"]
 
 
-def test_repeating_a_finished_run_trains_nothing(trained, tmp_path):
+def test_repeating_a_finished_run_trains_nothing(trained, photos, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
-    assert rootleaf.train("tiny", workdir=run, **FAST).top1 == 1
+    assert rootleaf.train("tiny", photos, run, **FAST).top1 == 1
     assert metrics(run) == metrics(trained)
 
 
@@ -149,7 +150,7 @@ def test_the_pixel_mean_comes_from_training_images_only(tmp_path):
         (["--config.seed=1"], "seed was 0, and is now 1"),
         (["--config.model.depth=14", "--config.batch_size=4"], "model.depth was 8"),
         (["--config=resnet20"], "schedule.kind was 'constant'"),
-        (["--data=sklearn:digits"], "the data has changed: 1,797 new"),
+        ([], "the data has changed: 1,797 new"),
         (["--config.epoch=3"], "Did you mean 'epochs'"),
         (["--data=/no/such/folder"], "/no/such/folder does not exist"),
     ],
@@ -180,6 +181,27 @@ def test_folders_that_are_not_free_are_refused(photos, tmp_path):
         pytest.raises(rootleaf.UserError, match="Another"),
     ):
         rootleaf.train("tiny", photos, tmp_path / "busy")
+
+
+def test_a_start_that_ran_out_of_memory_is_explained_and_binds_nothing(
+    photos, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "run_steps", lambda *_: np.empty(2**60, np.uint8))
+        with pytest.raises(rootleaf.UserError, match=r"(?s)Out of memory.*memory_limit_gb"):
+            rootleaf.train("tiny", photos, tmp_path, batch_size=16)
+    assert rootleaf.train("tiny", photos, tmp_path, **FAST, max_steps=1).count == 15
+
+
+def test_bad_data_leaves_no_folder_behind(tmp_path, capsys):
+    write_cifar(tmp_path / "cifar")
+    (tmp_path / "cifar/test_batch.bin").write_bytes(bytes(100))
+    assert (
+        cli("train", "--config=tiny", "--data", tmp_path / "cifar", "--workdir", tmp_path / "run")
+        == 2
+    )
+    assert "test_batch.bin" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_diverging_run_stops_without_saving(photos, tmp_path):

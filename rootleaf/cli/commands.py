@@ -10,13 +10,12 @@ from rootleaf.files import check_output, write_csv, write_json, write_rows
 def train(arguments: Namespace) -> None:
     from rootleaf.configs._loading import load_recipe
 
-    load_recipe(arguments.config, arguments.overrides)  # report a typo before JAX is imported
+    name, config = load_recipe(arguments.config, arguments.overrides)  # typos come before JAX
 
     from rootleaf import api
     from rootleaf.reports.tables import evaluation_table
 
-    fields = arguments.overrides | ({"data": arguments.data} if arguments.data else {})
-    evaluation = api.train(arguments.config, workdir=arguments.workdir, **fields)
+    evaluation = api.train_config(name, config, arguments.data, arguments.workdir)
     if evaluation:
         print(evaluation_table(evaluation))
 

@@ -14,7 +14,7 @@ from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
 from rootleaf.input_pipeline.dataset import decoder_for
-from rootleaf.input_pipeline.decoding import DIM_WHITE, Encoded
+from rootleaf.input_pipeline.decoding import Encoded, is_dim
 from rootleaf.input_pipeline.parallel import decode_slabs
 from rootleaf.nets.classifier import Variables
 from rootleaf.training import devices
@@ -60,7 +60,7 @@ class Model:
             good = [decoded.pixels for decoded in slab if decoded.pixels is not None]
             batches = ((np.stack(good[i : i + size]),) for i in range(0, len(good), size))
             rows = itertools.chain.from_iterable(self._run(self._on_devices, batches, size))
-            if any(decoded.peak is not None and decoded.peak < DIM_WHITE for decoded in slab):
+            if is_dim(*(decoded.peak for decoded in slab)):
                 console.warn("Some 16-bit images are nearly black: this run has no value_range.")
             yield from (decoded.problem or next(rows) for decoded in slab)
 

@@ -1,8 +1,10 @@
 """Importing ImageNet weights in the layout that timm and torchvision use."""
 
+import functools
 import itertools
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -81,19 +83,20 @@ def _our_layout(name: str, value: np.ndarray, ndim: int) -> np.ndarray:
     return np.ascontiguousarray(value, jnp.float32)
 
 
-def _download(name: str) -> tuple[Path, Scaling]:
+def _download(name: str, file: str) -> Path:
     import huggingface_hub
 
-    def fetch(file: str) -> Path:
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, file))
-        except Exception as error:  # the hub's errors and its HTTP client's share no base class
-            raise UserError(
-                f"weights is {name!r}. There is no such file or run folder here, and Hugging Face "
-                f"did not give its {file} ({type(error).__name__}). Check the name, or download "
-                "model.safetensors another way and pass its path as --config.weights."
-            ) from error
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except Exception as error:  # the hub's errors and its HTTP client's share no base class
+        raise UserError(
+            f"weights is {name!r}. There is no such file or run folder here, and Hugging Face "
+            f"did not give its {file} ({type(error).__name__}). Check the name, or download "
+            "model.safetensors another way and pass its path as --config.weights."
+        ) from error
 
+
+def _from_repository(name: str, fetch: Callable[[str], Path]) -> tuple[Path, Scaling]:
     card = json.loads(fetch("config.json").read_bytes())
     # Variants such as resnetblur50 have the same tensors, but compute something else.
     if card.get("architecture") not in ARCHITECTURES:
@@ -132,12 +135,14 @@ def import_weights(source: str) -> tuple[dict[str, Any], Variables]:
     # A mistyped path in a folder that exists is not sent to the hub.
     is_local = path.exists() or (path.parent.is_dir() and not source.startswith("timm/"))
     if re.fullmatch(r"\w[\w.\-]*/\w[\w.\-]*(?<!\.safetensors)", source) and not is_local:
-        path, scaling = _download(source)
+        path, scaling = _from_repository(source, functools.partial(_download, source))
+    elif (path / "config.json").is_file():
+        path, scaling = _from_repository(source, path.joinpath)
     elif path.is_file():
         scaling = IMAGENET
     else:
         raise UserError(
-            f"weights is {source!r}, which does not exist. It takes a safetensors file, a run "
+            f"weights is {source!r}, but there are none there. It takes a safetensors file, a run "
             "folder, or a name on Hugging Face such as timm/resnet18.a1_in1k."
         )
 

@@ -6,7 +6,7 @@ import jax
 from ml_collections import ConfigDict
 
 from rootleaf import nets
-from rootleaf.configs.base import PRETRAINED_IMAGE_SIZE
+from rootleaf.configs import base
 from rootleaf.errors import UserError
 from rootleaf.inference.pretrained import import_weights
 from rootleaf.nets.classifier import Variables
@@ -19,16 +19,26 @@ def _without_head(variables: Variables) -> Variables:
     return variables | {"params": {"backbone": variables["params"]["backbone"]}}
 
 
-def _adopt(config: ConfigDict, model: ConfigDict, scaling: str, image_size: int) -> None:
+def _adopt(config: ConfigDict, theirs: ConfigDict) -> None:
+    """Take the network and scaling that the weights need, and whatever `config` leaves open."""
     with config.unlocked():
-        config.model = ConfigDict(model)
-    config.preprocess.scaling = scaling
-    config.image_size = config.image_size or image_size
+        config.model = ConfigDict(theirs.model)
+    config.image_size = config.image_size or theirs.image_size
+    for name, default in base.get_config().preprocess.items():
+        if name == "scaling" or config.preprocess[name] == default:
+            value = theirs.preprocess[name]
+            config.preprocess[name] = tuple(value) if isinstance(value, list) else value
+
+
+def parent_run(config: ConfigDict) -> RunFolder | None:
+    """Return the user's own run that `weights` names, if it names one."""
+    is_run = config.weights and Path(config.weights, "run.json").expanduser().exists()
+    return RunFolder(config.weights) if is_run else None
 
 
 def _from_run(config: ConfigDict, folder: RunFolder) -> Variables:
     theirs = folder.read().config
-    _adopt(config, theirs.model, theirs.preprocess.scaling, theirs.image_size)
+    _adopt(config, theirs)
     backbone = _without_head(folder.checkpoints.restore_model())
     if config.image_size != theirs.image_size:
         needed = shapes_of(nets.build(config.model, 2), (config.image_size, config.image_size, 3))
@@ -55,13 +65,15 @@ def resolve_start(
         config.freeze = earlier.config.freeze if earlier else str(devices.on_cpu()).lower()
     if earlier and (earlier.config.weights != config.weights or folder.checkpoints.latest_step()):
         # A continued run needs nothing outside its folder, and keeps its choices on any device.
-        theirs = earlier.config
-        _adopt(config, theirs.model, theirs.preprocess.scaling, theirs.image_size)
+        _adopt(config, earlier.config)
         folder.check_config(earlier, config)
         return _without_head(folder.checkpoints.restore_model())
-    if Path(config.weights).expanduser().is_dir():
-        return _from_run(config, RunFolder(config.weights))
+    if parent := parent_run(config):
+        return _from_run(config, parent)
 
     model, variables = import_weights(config.weights)
-    _adopt(config, ConfigDict(model), "imagenet", PRETRAINED_IMAGE_SIZE)
+    theirs = base.get_config()
+    theirs.model, theirs.image_size = ConfigDict(model), base.PRETRAINED_IMAGE_SIZE
+    theirs.preprocess.scaling = "imagenet"
+    _adopt(config, theirs)
     return _without_head(variables)

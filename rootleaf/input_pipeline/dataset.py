@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from rootleaf import console
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
 from rootleaf.input_pipeline.cache import Entry, ImageCache
-from rootleaf.input_pipeline.decoding import DIM_WHITE, Decoder, digest_of
+from rootleaf.input_pipeline.decoding import Decoder, digest_of, is_dim
 from rootleaf.input_pipeline.listing import (
     SPLITS,
     TEST,
@@ -37,6 +38,14 @@ class Placed(NamedTuple):
     split: str
     given_split: str
     digest: str
+
+
+class Scoring(NamedTuple):
+    """What it takes to load data for a trained run, rather than for training."""
+
+    classes: list[str]
+    saved: Sequence[Placed]
+    splits: Sequence[str]  # the first of these that exists will be scored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +81,11 @@ class Dataset:
                     found.append((sample.path, original.path))
         return found
 
+    def conflicts(self) -> list[tuple[str, str]]:
+        """Return the pairs of identical files that have different labels."""
+        pairs = itertools.pairwise(self.samples)  # they are in order of digest
+        return [(a.path, b.path) for a, b in pairs if a.digest == b.digest and a.label != b.label]
+
 
 def decoder_for(config: ConfigDict) -> Decoder:
     preprocess = config.preprocess
@@ -83,11 +97,11 @@ def _decode(listing: Listing, config: ConfigDict) -> tuple[list[Entry], Reader]:
     decoder = decoder_for(config)
     shape = decoder.image_size, decoder.image_size, 3
     pixels = listing.pixels
-    if pixels is not None and pixels.shape[1:] == shape:
-        return [Entry(digest_of(image)) for image in pixels], lambda rows: pixels.take(rows, 0)
-    if pixels is not None:
-        stamped = zip(listing.samples, map(digest_of, pixels), strict=True)
-        listing.samples = [sample._replace(stamp=digest) for sample, digest in stamped]
+    if pixels is not None:  # small images, which it would be waste to store enlarged
+        checked = [Entry(digest_of(image)) for image in pixels]
+        if pixels.shape[1:] == shape:
+            return checked, lambda rows: pixels.take(rows, 0)
+        return checked, lambda rows: np.stack([decoder.resize_array(pixels[row]) for row in rows])
 
     cache = ImageCache(decoder)
     entries = cache.fill(listing, config.cache_limit_gb * 1e9)
@@ -107,7 +121,8 @@ def _decode(listing: Listing, config: ConfigDict) -> tuple[list[Entry], Reader]:
 
 def _check_depth(samples: Sequence[Sample], entries: Sequence[Entry]) -> None:
     peaks = {s.name: e.peak for s, e in zip(samples, entries, strict=True) if e.peak is not None}
-    if peaks and (peak := max(peaks.values())) < DIM_WHITE:
+    if is_dim(*peaks.values()):
+        peak = max(peaks.values())
         raise UserError(
             f"The 16-bit images ({some(peaks, 2)}) have no value over {peak} of 65535, so they "
             "would be nearly black. Give black and white for all of them, for example "
@@ -121,6 +136,16 @@ def _saved_splits(samples: Sequence[Placed], saved: Sequence[Placed]) -> list[st
     splits = [known.get((s.digest, s.given_split), s.given_split) for s in samples]
     held_out = VALIDATION if VALIDATION in splits and TEST not in splits else TEST
     return [split or held_out for split in splits]
+
+
+def _needed_for(scoring: Scoring, listing: Listing) -> Listing:
+    """Leave out the source's other splits, so that scoring does not decode the training images."""
+    given = {sample.split for sample in listing.samples}
+    for split in scoring.splits:
+        origins = given & {split, "", *(s.given_split for s in scoring.saved if s.split == split)}
+        if origins:
+            return listing.subset([i for i, s in enumerate(listing.samples) if s.split in origins])
+    return listing
 
 
 def _training_classes(
@@ -147,16 +172,11 @@ def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndar
     return np.array([numbers[sample.label] for sample in samples], np.int32)
 
 
-def load_dataset(
-    source: PathLike,
-    config: ConfigDict,
-    *,
-    classes: list[str] | None = None,
-    saved: Sequence[Placed] | None = None,
-) -> Dataset:
-    """Load `source`. To evaluate a run, pass its `classes` and its `saved` split."""
+def load_dataset(source: PathLike, config: ConfigDict, scoring: Scoring | None = None) -> Dataset:
     source = absolute_source(source)
-    listing = list_source(source, config.levels, classes)
+    listing = list_source(source, config.levels, scoring.classes if scoring else None)
+    if scoring:
+        listing = _needed_for(scoring, listing)
     entries, read = _decode(listing, config)
     pairs = list(zip(listing.samples, entries, strict=True))
     skipped = listing.skipped + [Skipped(s.name, e.problem) for s, e in pairs if e.problem]
@@ -172,17 +192,17 @@ def load_dataset(
     samples = [
         Placed(s.name, s.label, "", s.split, e.digest) for s, e in (pairs[i] for i in usable)
     ]
-    if saved is None:
+    if scoring is None:
         _, labels, _, given, digests = zip(*samples, strict=True)
         assigned = assign_splits(given, labels, digests, config.split, config.seed)
     else:
-        assigned = _saved_splits(samples, saved)
+        assigned = _saved_splits(samples, scoring.saved)
     samples = [s._replace(split=split) for s, split in zip(samples, assigned, strict=True)]
 
     members = collections.defaultdict(list)
     for i, split in enumerate(assigned):
         members[split].append(i)
-    classes = classes or _training_classes(source, samples, listing, skipped)
+    classes = scoring.classes if scoring else _training_classes(source, samples, listing, skipped)
     listed = np.array(usable)
     dataset = Dataset(
         source,
@@ -193,11 +213,11 @@ def load_dataset(
         lambda rows: read(listed[rows]),
         skipped,
     )
-    if leaks := dataset.leaks():
-        console.warn(
-            f"{len(leaks):,} of the held-out images also appear in another split, "
-            "which flatters the scores:",
-            [f"{copy} = {original}" for copy, original in leaks],
-            limit=5,
-        )
+    for pairs_found, problem in (
+        (dataset.leaks(), "are in two splits, which flatters the scores"),
+        (dataset.conflicts(), "have two different labels"),
+    ):
+        if pairs_found:
+            details = [f"{a} = {b}" for a, b in pairs_found]
+            console.warn(f"{len(details):,} of the images {problem}:", details, limit=5)
     return dataset

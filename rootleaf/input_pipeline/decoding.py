@@ -20,7 +20,6 @@ from rootleaf.errors import UserError
 from rootleaf.files import PathLike
 
 MAX_PIXELS = 300_000_000
-DIM_WHITE = 65535 // 8  # 16-bit data whose brightest value is below this decodes nearly black
 
 # Pillow knows more, but some of those are programs (EPS) or are not pictures (HDF5).
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000", "TGA")
@@ -100,16 +99,18 @@ def _to_rgb(image: Image.Image, value_range: ValueRange) -> tuple[Image.Image, i
             grey[values == image.info["transparency"]] = 255
         image, peak = Image.fromarray(grey), None if value_range else int(high)
     elif deep_colour:
-        pixels = np.array(image)
-        if value_range:
-            pixels[..., :3] = _narrow(pixels[..., :3].astype(np.uint16) * 257, value_range)
-            image = Image.fromarray(pixels)
-        else:
-            peak = int(pixels[..., :3].max()) * 257
+        if value_range and value_range != (0, 65535):
+            raise BadImage("16-bit colour is read as 8 bits, too few for a value_range; convert it")
+        peak = None if value_range else int(np.asarray(image)[..., :3].max()) * 257
 
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return (image if image.mode == "RGB" else image.convert("RGB")), peak
+
+
+def is_dim(*peaks: int | None) -> bool:
+    """Whether 16-bit images with these brightest values all decode nearly black."""
+    return max((peak for peak in peaks if peak is not None), default=65535) < 65535 // 8
 
 
 def read_image(path: PathLike, value_range: ValueRange = ()) -> np.ndarray:
@@ -125,7 +126,7 @@ def read_image(path: PathLike, value_range: ValueRange = ()) -> np.ndarray:
         raise BadImage(f"{path}: {error}") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    if peak is not None and peak < DIM_WHITE:
+    if is_dim(peak):
         console.warn(f"{path} has 16 bits but no value over {peak}; pass a value_range.")
     return pixels
 
@@ -171,6 +172,9 @@ class Decoder:
             return np.asarray(image.resize((self.image_size,) * 2, Image.Resampling.BILINEAR))
         rows = np.asarray(image).take(nearest_pixels(image.height, self.image_size), axis=0)
         return rows.take(nearest_pixels(image.width, self.image_size), axis=1)
+
+    def resize_array(self, pixels: np.ndarray) -> np.ndarray:
+        return self._resize(_to_rgb(_from_array(pixels), ())[0])
 
     def _decode(self, encoded: Encoded) -> Decoded:
         if isinstance(encoded, np.ndarray | Image.Image):

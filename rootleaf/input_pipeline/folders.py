@@ -54,10 +54,15 @@ def _find_splits(top: Folder, levels: int) -> dict[str, Folder]:
     ]
     if not others and split == TRAIN:
         return splits
-    if len(others) == 1 and len(only.children) > 1 and not only.images:
+    inner = {child.path.name for child in only.children}
+    mirrored = any(child.path.name in inner for child in others)
+    outweighs = len(inner) > 1 and sum(1 for _ in only.all_images()) > sum(
+        1 for child in others for _ in child.all_images()
+    )
+    if others and (mirrored or outweighs):
         raise UserError(
             f"{only.path} could be a split, or a class beside {others[0].path.name}. If it is a "
-            "split, pass it as --data; if it is a class, move its images up into it."
+            "split, keep only split folders beside it; if a class, move its images up into it."
         )
     return {}
 
@@ -69,6 +74,20 @@ def _classes(folder: Folder, levels: int) -> Iterator[tuple[str, Folder]]:
             yield name, child
         else:
             yield from ((f"{name}/{inner}", f) for inner, f in _classes(child, levels - 1))
+
+
+def _check_class_names(root: Path, labels: set[str]) -> None:
+    """Images directly in train and test folders have their labels elsewhere."""
+    splits = {split_named(label) for label in labels}
+    manifests = [path.name for path in root.glob("*.csv")]
+    if len(splits) > 1 and "" not in splits and manifests:
+        raise UserError(
+            f"{root} has split folders, but no class folders in them. "
+            f"Pass the manifest with their labels as --data; it holds {some(manifests)}."
+        )
+    odd = [label for label in labels if _UNLABELLED_WORDS & {*words(label)}]
+    if odd := sorted(labels if len(splits) > 1 and "" not in splits else odd):
+        console.warn(f"These folders in {root} are taken for classes: {some(odd)}")
 
 
 def list_folder(root: Path, levels: int, known_classes: list[str] | None = None) -> Listing:
@@ -102,6 +121,7 @@ def list_folder(root: Path, levels: int, known_classes: list[str] | None = None)
             f"{root.name}/train/{inner}/photo.jpg, or pass a CSV manifest as --data."
         )
 
+    _check_class_names(root, {sample.label for sample in samples})
     if empty:
         console.warn(f"These folders hold no images, so they give no class: {some(empty)}")
     used = set(paths)

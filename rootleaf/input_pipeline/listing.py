@@ -40,6 +40,14 @@ class Listing:
     skipped: list[Skipped] = dataclasses.field(default_factory=list)
     pixels: np.ndarray | None = None  # all samples, if the source holds plain arrays in memory
 
+    def subset(self, rows: list[int]) -> "Listing":
+        return dataclasses.replace(
+            self,
+            samples=[self.samples[row] for row in rows],
+            fetch=lambda i: self.fetch(rows[i]),
+            pixels=None if self.pixels is None else self.pixels[rows],
+        )
+
 
 def array_listing(samples: list[Sample], pixels: np.ndarray, classes: list[str]) -> Listing:
     return Listing(samples, pixels.__getitem__, classes, pixels=pixels)

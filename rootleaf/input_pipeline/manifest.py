@@ -1,21 +1,19 @@
 """A CSV file of paths, labels and perhaps splits."""
 
-import collections
-import functools
 import os
 from pathlib import Path
 
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.listing import (
+    TEST,
     TRAIN,
-    VALIDATION,
     Listing,
     Sample,
     Skipped,
-    class_name,
     split_named,
     words,
 )
+from rootleaf.input_pipeline.manifest_files import Finder
 from rootleaf.input_pipeline.manifest_labels import spellings
 from rootleaf.input_pipeline.manifest_table import (
     Row,
@@ -24,58 +22,27 @@ from rootleaf.input_pipeline.manifest_table import (
     names_image,
     read_table,
 )
-from rootleaf.input_pipeline.walking import file_stamp, walk
+from rootleaf.input_pipeline.walking import file_stamp
 
-_IS_VALIDATION = {"true": VALIDATION, "1": VALIDATION, "false": TRAIN, "0": TRAIN}
-
-
-class _Files:
-    """Finds the file that a cell names, relative to the manifest's folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    @functools.cached_property
-    def _by_ending(self) -> dict[str, list[Path]]:
-        """Every image under each ending of its path, with and without the extension."""
-        index = collections.defaultdict(list)
-        for path in walk(self.folder)[0].all_images():
-            parts = self._folded(path.relative_to(self.folder).as_posix()).split("/")
-            for start in range(len(parts)):
-                ending = "/".join(parts[start:])
-                for key in {ending, ending.removesuffix(path.suffix.casefold())}:
-                    index[key].append(path)
-        return dict(index)
-
-    @staticmethod
-    def _folded(text: str) -> str:
-        return class_name(text).casefold()
-
-    def exact(self, cell: str) -> Path | None:
-        path = self.folder / os.path.expanduser(cell.replace("\\", "/"))  # noqa: PTH111
-        return path if os.path.isfile(path) else None  # noqa: PTH113 (takes over-long text too)
-
-    def matches(self, cell: str, anywhere: bool) -> list[Path]:
-        """Return the files that `cell` could mean, in any case or spelling of accents."""
-        if path := self.exact(cell):
-            return [path]
-        key = self._folded(Path(cell.replace("\\", "/")).as_posix())
-        found = self._by_ending.get(key, [])
-        depth = len(self.folder.parts) + key.count("/") + 1
-        return [path for path in found if anywhere or len(path.parts) == depth]
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def _path_column(table: Table, files: _Files) -> int:
+def _path_column(path: Path, table: Table, files: Finder) -> int:
     candidates = table.columns["path"]
+    if len(candidates) == 1:
+        return candidates[0]
     sample = table.rows[:: len(table.rows) // 200 + 1]
-
-    def exact(column: int) -> int:
-        return sum(bool(files.exact(row.cell(column))) for row in sample)
-
-    def loose(column: int) -> int:
-        return sum(bool(files.matches(row.cell(column), anywhere=True)) for row in sample)
-
-    return max(candidates, key=exact if any(map(exact, candidates)) else loose)
+    found = {i: [files.direct(row.cell(i)) for row in sample] for i in candidates}
+    if not any(map(any, found.values())):
+        found = {i: [[*files.anywhere(row.cell(i)), None][0] for row in sample] for i in candidates}
+    counts = {i: sum(map(bool, paths)) for i, paths in found.items()}
+    best, *tied = (i for i in candidates if counts[i] == max(counts.values()))
+    titles = {i: words(table.header.cell(i)) if table.header else [] for i in candidates}
+    if ["path"] in titles.values():
+        return next(i for i in (best, *tied, *candidates) if titles[i] == ["path"])
+    if any(found[i] != found[best] for i in tied):
+        raise UserError(f"{path} has several columns of files. Head the right one 'path'.")
+    return best
 
 
 def _label_column(path: Path, table: Table) -> int:
@@ -101,21 +68,25 @@ def _label_column(path: Path, table: Table) -> int:
 def _split(path: Path, table: Table, row: Row, column: int | None) -> str:
     if column is None:
         return ""
-    cell = row.cell(column)
-    is_flag = column in table.columns["is_validation"]
-    split = _IS_VALIDATION.get(cell.lower()) if is_flag else split_named(cell)
+    cell, wanted = row.cell(column), "train, validation or test"
+    if table.header and column in table.columns["split_flag"]:
+        flagged = split_named(table.header.cell(column).lower()[2:].replace("image", ""))
+        others = TEST if flagged == TRAIN else TRAIN
+        split = {True: flagged, False: others, None: ""}[_FLAGS.get(cell.lower())]
+        wanted = "true or false"
+    else:
+        split = split_named(cell)
     if not split:
-        wanted = "true or false" if is_flag else "train, validation or test"
         raise UserError(f"{path}, line {row.line}: the split is {cell!r}, but must be {wanted}.")
     return split
 
 
 def _split_column(table: Table) -> int | None:
     """Return the column of splits. One headed "dataset" or "stage" may hold something else."""
-    for column in table.columns["split"] + table.columns["is_validation"]:
+    for column in table.columns["split"] + table.columns["split_flag"]:
         cells = {row.cell(column) for row in table.rows} - {""}
         title = words(table.header.cell(column)) if table.header else []
-        if any(map(split_named, cells)) or (cells and {"split", "is"} & {*title}):
+        if any(map(split_named, cells)) or (cells and not {"dataset", "stage", "phase"} & {*title}):
             return column
     return None
 
@@ -130,17 +101,17 @@ def _locate(
     path: Path, table: Table, label_column: int
 ) -> tuple[list[tuple[Row, Path]], list[Skipped]]:
     """Return the rows that name a file, each with that file, and those that should but do not."""
-    files = _Files(path.parent)
-    column = _path_column(table, files)
+    files = Finder(path.parent)
+    column = _path_column(path, table, files)
     width = len((table.header or table.rows[0]).cells)
     # Search sub-folders only if the paths do not start here: a missing file has no stand-in.
-    anywhere = not any(files.exact(row.cell(column)) for row in table.rows)
+    anywhere = not any(files.direct(row.cell(column)) for row in table.rows)
     located, skipped = [], []
     for row in table.rows:
         name, where = row.cell(column), f"{path}, line {row.line}"
         if any("\n" in cell.replace("\r", "\n") and mentions_image(cell) for cell in row.cells):
             raise UserError(f"{where}: a cell runs over the next rows. Is a quote left open?")
-        found = files.matches(name, anywhere) if name else []
+        found = files.anywhere(name) if anywhere else [*filter(None, [files.direct(name)])]
         if len(found) > 1:
             raise UserError(f"{where}: {name} could be {found[0]} or {found[1]}. Give its path.")
         if found and len(row.cells) > width and label_column == width - 1:

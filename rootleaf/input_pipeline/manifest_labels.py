@@ -46,4 +46,6 @@ def spellings(path: Path, cells: Iterable[str]) -> dict[str, str]:
     lone = [repr(name) for name, total in totals.items() if total == 1]
     if lone and statistics.median(totals.values()) >= 5:
         console.warn(f"In {path}, these labels are used once, and may be slips: {some(lone)}")
+    if gaps := [repr(name) for name in totals if name.casefold() in ("nan", "null", "n/a")]:
+        console.warn(f"In {path}, {some(gaps)} is taken as a class. An empty cell means no label.")
     return {cell: names[_identity(label)] for cell, label in tidied.items()}

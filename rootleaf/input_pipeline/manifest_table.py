@@ -15,7 +15,7 @@ from rootleaf.files import unescape_cell
 from rootleaf.input_pipeline.listing import split_named, words
 from rootleaf.input_pipeline.walking import IMAGE_SUFFIXES
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = ",;\t| "
 _HEADER_SEARCH_ROWS = 100
 
 # Header names without case, spaces or punctuation.
@@ -24,7 +24,7 @@ _HEADERS = {
     "label": r"(image|img|true|gt|fine)?(label|class|category|target|species|breed|tag|type)"
     r"(label|name|id|idx|index)?(e?s)?|y|categories|diagnosis|groundtruth",
     "split": r"(data)?(split|set|subset|partition)(name|type)?|usage|phase|stage|traintest(split)?",
-    "is_validation": r"is(val|valid|validation)",
+    "split_flag": r"(is|in)(val|valid|validation|train|training|test)(image|set)?",
     "group": r"(group|superclass|coarse|parent)(label|name)?",
 }
 
@@ -100,14 +100,16 @@ def _guess_columns(table: Table) -> None:
         return [i for i in range(width) if values[i] and i not in taken]
 
     columns["path"] += [i for i in free() if any(map(names_image, values[i]))]
-    if not columns["label"]:  # "name" and "id" may head the labels as well as the files
-        columns["path"] = [
-            i for i in columns["path"] if any(map(names_image, values[i]))
-        ] or columns["path"]
-    if not columns["split"] and (columns["label"] or len(free()) > 1):
-        columns["split"] = [
-            i for i in free() if all(len(words(v)) == 1 and split_named(v) for v in {*values[i]})
-        ]
+    # "name" and "id" also head labels and row numbers.
+    files = [i for i in columns["path"] if any(map(names_image, values[i]))]
+    columns["path"] = files or columns["path"]
+    # Headers such as "type" and "group" are used for splits too.
+    others = [i for i in range(width) if values[i] and i not in columns["path"]]
+    splits = [i for i in others if all(len(words(v)) == 1 and split_named(v) for v in {*values[i]})]
+    if any(i not in splits and not _is_index(values[i]) for i in others):
+        for role in ("label", "group", "split"):
+            columns[role] = [i for i in columns[role] if i not in splits]
+        columns["split"] = splits + columns["split"]
     if not columns["label"]:
         columns["label"] = [i for i in free() if not _is_index(values[i])]
 
@@ -115,13 +117,13 @@ def _guess_columns(table: Table) -> None:
 def read_table(path: Path) -> Table:
     # Spreadsheets save UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
     text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-    found = []
+    found: list[tuple[tuple[int, int], str, tuple[Row | None, Row]]] = []
     for delimiter in _DELIMITERS:
         try:
             top = list(itertools.islice(_rows(text, delimiter), _HEADER_SEARCH_ROWS))
         except csv.Error:
             continue
-        if start := _find_table(top):
+        if (start := _find_table(top)) and not (delimiter == " " and found):
             header, first = start
             named = sum(map(bool, _named_columns(header).values())) if header else 0
             found.append(((named, sum(len(row.cells) > 1 for row in top)), delimiter, start))

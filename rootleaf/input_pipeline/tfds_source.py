@@ -138,6 +138,12 @@ def list_tfds(name: str) -> Listing:
                             arrays.append(content(example))
                     advance(len(block))
 
+    if not samples:
+        raise UserError(
+            f"tfds:{name} has no labelled train, validation or test split. "
+            f"Its splits are {', '.join(info.splits)}."
+        )
+
     def fetch(index: int) -> Encoded:
         which = bisect.bisect(starts, rows[index]) - 1
         return content(parser.parse_example(sources[which][rows[index] - starts[which]]))

@@ -8,6 +8,7 @@ import jax
 
 from rootleaf.errors import UserError
 from rootleaf.nets.classifier import Backbone, Features
+from rootleaf.nets.initializers import he_normal
 from rootleaf.nets.layers import Conv, Dropout
 from rootleaf.nets.residual import ResidualBlock
 
@@ -31,7 +32,7 @@ class CifarResNet(Backbone):
 
     @property
     def kernel_init(self) -> Callable[..., jax.Array]:
-        return nn.initializers.he_normal()
+        return he_normal
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:

@@ -8,6 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from rootleaf.nets.initializers import glorot_uniform
+
 Variables = dict[str, Any]
 Block = TypeVar("Block", bound=nn.Module)
 
@@ -36,7 +38,7 @@ class Backbone(nn.Module):
 
     @property
     def kernel_init(self) -> Callable[..., jax.Array]:
-        return nn.initializers.glorot_uniform()  # Keras's
+        return glorot_uniform
 
     @nn.nowrap
     def norm(self, epsilon: float, dtype: jnp.dtype, *, train: bool) -> Callable[..., nn.Module]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from rootleaf.nets.convolution import convolve
+from rootleaf.nets.initializers import glorot_uniform
 
 
 class Conv(nn.Module):
@@ -20,7 +21,7 @@ class Conv(nn.Module):
     stride: int = 1
     padding: int | None = None  # on each side; None is Keras's "same", which can be uneven
     use_bias: bool = True
-    kernel_init: Callable[..., jax.Array] = nn.initializers.glorot_uniform()
+    kernel_init: Callable[..., jax.Array] = glorot_uniform
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -51,9 +52,9 @@ class Dropout(nn.Module):
         layer = zlib.crc32("/".join(self.path).encode())
 
         def draw(key: jax.Array) -> jax.Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - self.rate, x.shape[1:])
+            return jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - self.rate, (x[0].size,))
 
-        return jnp.where(jax.vmap(draw)(keys), x / (1 - self.rate), 0)
+        return jnp.where(jax.vmap(draw)(keys).reshape(x.shape), x / (1 - self.rate), 0)
 
 
 def max_pool(x: jax.Array) -> jax.Array:

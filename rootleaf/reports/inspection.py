@@ -25,6 +25,7 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         "splits": {split: counts(rows) for split, rows in dataset.splits.items()},
         "skipped": [skipped._asdict() for skipped in dataset.skipped],
         "leaks": [{"path": copy, "same_as": original} for copy, original in dataset.leaks()],
+        "conflicts": [{"path": a, "same_as": b} for a, b in dataset.conflicts()],
     }
 
 

@@ -1,5 +1,6 @@
 """Everything that depends on which devices there are."""
 
+import math
 import shutil
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -70,11 +71,15 @@ def compute_dtype(precision: str, device: Any = None) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if native else jnp.float32)
 
 
+def memory_bytes() -> float:
+    """What JAX may use of one accelerator, which on a GPU is less than the card has."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
 def resident_bytes() -> float:
     """How much data to keep on each device."""
-    if on_cpu():
-        return _CPU_RESIDENT_BYTES / count()
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / 4
+    known = not on_cpu() and math.isfinite(memory_bytes())
+    return memory_bytes() / 4 if known else _CPU_RESIDENT_BYTES / count()
 
 
 def check_batch_size(batch_size: int) -> None:

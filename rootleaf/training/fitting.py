@@ -18,7 +18,6 @@ from rootleaf.training import devices, memory
 from rootleaf.training.evaluation import Evaluation, Evaluator
 from rootleaf.training.loop import Loop
 from rootleaf.training.metrics_log import MetricsLog, Tally
-from rootleaf.training.optimizer import make_schedule
 from rootleaf.training.run_folder import Record, RunFolder
 from rootleaf.training.step import State
 from rootleaf.training.task import Task, shapes_of
@@ -27,6 +26,8 @@ from rootleaf.training.task import Task, shapes_of
 def _announce(network: Classifier, dataset: Dataset, config: ConfigDict) -> None:
     counts = ", ".join(f"{len(rows):,} {split}" for split, rows in dataset.splits.items())
     console.say(f"Data: {dataset.source}, {len(dataset.classes):,} classes; {counts}")
+    if len(dataset.splits) == 1:
+        console.warn("No image is held out, so there will be no score.")
     params = shapes_of(network, dataset.input_shape)["params"]
     total = sum(math.prod(value.shape) for value in jax.tree.leaves(params))
     start = f", from {config.weights}" if config.weights else ""
@@ -45,8 +46,9 @@ def _is_resident(task: Task, config: ConfigDict) -> bool:
 
 def _plan_memory(task: Task, config: ConfigDict, earlier: Record | None, resident: bool) -> None:
     has_batch_norm = bool(task.state_shapes.batch_stats)
+    parts = earlier.micro_batches if earlier else None
     # Micro-batches are BatchNorm's batches, so then they are part of the run.
-    fixed = earlier.micro_batches if earlier and has_batch_norm else None
+    fixed = parts if has_batch_norm else None
     if fixed and config.batch_size // fixed % devices.count():
         raise UserError(
             f"This run normalises {config.batch_size // fixed} images at a time, "
@@ -55,7 +57,7 @@ def _plan_memory(task: Task, config: ConfigDict, earlier: Record | None, residen
     if config.memory_limit_gb:
         data_bytes = task.data_bytes * resident
         task.learner = memory.fit_to_limit(
-            task.learner, task.argument_shapes, has_batch_norm, fixed, data_bytes
+            task.learner, task.argument_shapes, has_batch_norm, parts, data_bytes
         )
     elif fixed:
         task.learner = memory.divided(task.learner, fixed)
@@ -111,14 +113,15 @@ def fit(
     _announce(network, dataset, config)
     task = Task(config, network, dataset, backbone)
     resident = _is_resident(task, config)
-    _plan_memory(task, config, earlier, resident)
-    learner, layout, checkpoints = task.learner, task.learner.layout, folder.checkpoints
+    resuming = folder.checkpoints.latest_step() is not None
+    _plan_memory(task, config, earlier if resuming else None, resident)
+    learner, layout = task.learner, task.learner.layout
 
-    if checkpoints.latest_step() is None:
-        state, tally = task.first_state(backbone), Tally()
+    if resuming:
+        state = folder.checkpoints.restore_training(task.state_shapes)
+        tally = Tally(**folder.checkpoints.restore_progress())
     else:
-        state = checkpoints.restore_training(task.state_shapes)
-        tally = Tally(**checkpoints.restore_progress())
+        state, tally = task.first_state(backbone), Tally()
     state = devices.replicate(state)
     end = config.epochs * layout.steps_per_epoch
     stop = min(end, config.max_steps or end)
@@ -134,10 +137,7 @@ def fit(
         feed = Feed(
             task.dataset, layout, config.seed, devices.mesh(), resident=resident, threads=threads
         )
-        schedule = jax.jit(make_schedule(config, layout.steps_per_epoch))
-        log = MetricsLog(
-            folder.metrics, folder.curves, tally, layout, config.log_every_steps, schedule
-        )
+        log = MetricsLog(folder.metrics, folder.curves, tally, layout, config.log_every_steps)
         with contextlib.closing(log):
             state = Loop(
                 learner,
@@ -151,6 +151,4 @@ def fit(
     evaluation = scorer.score(state, TEST, VALIDATION)
     if evaluation:
         folder.write_evaluation(evaluation, int(state.step))
-    else:
-        console.warn("No image is held out, so there is no score.")
     return evaluation

@@ -42,6 +42,8 @@ def embed(
     _, width = jax.eval_shape(embedding, backbone, dataset.read(rows[:1])).shape
     if not path.exists() or path.stat().st_size != 4 * width * len(rows):
         size = batch_size_for(dataset.input_shape, len(rows))
+        if config.memory_limit_gb:
+            size = min(size, config.batch_size)
         batches = ((dataset.read(rows[i : i + size]),) for i in range(0, len(rows), size))
         with (
             replacing(path) as scratch,

@@ -16,7 +16,7 @@ from rootleaf.errors import Interrupted
 from rootleaf.input_pipeline.batching import Block, Feed
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.metrics_log import MetricsLog, Tally
-from rootleaf.training.step import Learner, Orders, State, Sums
+from rootleaf.training.step import History, Learner, Orders, State
 
 _DISPATCH_SECONDS = 1.0  # long enough to hide a dispatch, short enough to answer Ctrl-C
 
@@ -54,7 +54,7 @@ class Loop:
     save: Callable[[State, Tally], None]
 
     def __post_init__(self) -> None:
-        self._pending: collections.deque[tuple[int, Sums]] = collections.deque()
+        self._pending: collections.deque[tuple[int, History]] = collections.deque()
         self._dispatch_steps = 1
         self._settled_at = time.perf_counter()
 
@@ -62,9 +62,9 @@ class Loop:
         """Read finished dispatches. With `leave` queued behind them, the device is never idle."""
         log, layout = self.log, self.learner.layout
         while len(self._pending) > leave:
-            steps, sums = self._pending.popleft()
+            steps, history = self._pending.popleft()
             point = log.next_point(log.tally.step)
-            log.add(jax.device_get(sums), steps)
+            log.add(jax.device_get(history), steps)
             now = time.perf_counter()
             paced = int(steps * _DISPATCH_SECONDS / (now - self._settled_at))
             self._dispatch_steps = min(max(paced, 1), 4 * self._dispatch_steps, layout.block_steps)
@@ -108,8 +108,8 @@ class Loop:
         ):
             for block, count in self._dispatches(step, stop):
                 orders = self.orders._replace(steps=np.int32(count))
-                state, sums = self.learner.run_steps(state, orders, block)
-                self._pending.append((count, sums))
+                state, history = self.learner.run_steps(state, orders, block)
+                self._pending.append((count, history))
                 step += count
                 overdue = (
                     time.monotonic() - saved_at >= self.learner.config.checkpoint_every_seconds

@@ -1,7 +1,10 @@
 """Fitting a step into `memory_limit_gb`, judged by what the compiler says each form needs."""
 
 import bisect
+import ctypes
 import dataclasses
+import functools
+import platform
 from collections.abc import Callable
 
 import jax
@@ -39,44 +42,55 @@ def _forms(learner: Learner, has_batch_norm: bool) -> list[tuple[int, bool]]:
     return [(1, False), *((n, True) for n in usable)]
 
 
+def _process_bytes() -> int:
+    jax.clear_caches()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # it holds on to some 400 MB after a compilation
+    return psutil.Process().memory_info().rss
+
+
 def fit_to_limit(
     learner: Learner,
     arguments: Callable[[Learner], tuple[object, ...]],
     has_batch_norm: bool,
-    micro_batches: int | None,
+    earlier_parts: int | None,
     data_bytes: float,
 ) -> Learner:
-    """Return the fastest form of `learner` that fits, with `micro_batches` if that is given.
+    """Return the fastest form of `learner` that fits.
 
-    `arguments` gives the shapes that a form's `run_steps` takes.
+    `arguments` gives the shapes that a form's `run_steps` takes. `earlier_parts` is how the run
+    has split its batches so far: that is kept if it fits, and with BatchNorm it must be.
     """
-    limit = learner.config.memory_limit_gb
-    other = data_bytes
-    if devices.on_cpu():
-        other += psutil.Process().memory_info().rss + _CPU_OVERHEAD_BYTES
-    needs = {}
+    limit = min(learner.config.memory_limit_gb, devices.memory_bytes() / 1e9)
 
-    def fits(form: tuple[int, bool]) -> bool:
+    @functools.cache
+    def needs_gb(form: tuple[int, bool]) -> float:
         candidate = divided(learner, *form)
         stats = candidate.run_steps.lower(*arguments(candidate)).compile().memory_analysis()
         outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
-        program = stats.argument_size_in_bytes + stats.temp_size_in_bytes + outputs
-        needs[form] = (program * (devices.count() if devices.on_cpu() else 1) + other) / 1e9
-        jax.clear_caches()
-        return needs[form] <= limit
+        total = stats.argument_size_in_bytes + stats.temp_size_in_bytes + outputs + data_bytes
+        if devices.on_cpu():
+            total = total * devices.count() + _process_bytes() + _CPU_OVERHEAD_BYTES
+        return total / 1e9
 
-    forms = _forms(learner, has_batch_norm)
-    if micro_batches:
-        forms = [(micro_batches, False), (micro_batches, True)]
-    first = bisect.bisect_left(forms, True, key=fits)
-    if first == len(forms):
+    def first_fitting(forms: list[tuple[int, bool]]) -> tuple[int, bool] | None:
+        index = bisect.bisect_left(forms, True, key=lambda form: needs_gb(form) <= limit)
+        return forms[index] if index < len(forms) else None
+
+    every = _forms(learner, has_batch_norm)
+    forms = [form for form in every if form[0] == earlier_parts]
+    chosen = first_fitting(forms)
+    if not chosen and not (forms and has_batch_norm):
+        forms = every
+        chosen = first_fitting(forms)
+    if not chosen:
         raise UserError(
-            f"memory_limit_gb is {limit:g}, but the smallest form of this run needs "
-            f"{needs[forms[-1]]:.2f} GB. Raise the limit, or start a run with a lower image_size."
+            f"The memory limit is {limit:g} GB, but the smallest form of this run needs "
+            f"{needs_gb(forms[-1]):.2f}. Raise the limit, or start a run with a lower image_size."
         )
-    parts, remat = forms[first]
+    parts, remat = chosen
     console.say(
-        f"Memory: about {needs[parts, remat]:.2f} of {limit:g} GB, with each batch in {parts} x "
+        f"Memory: about {needs_gb(chosen):.2f} of {limit:g} GB, with each batch in {parts} x "
         f"{learner.layout.batch_size // parts} images{', rematerialised' if remat else ''}"
     )
     return divided(learner, parts, remat)

@@ -4,14 +4,14 @@ import dataclasses
 import json
 import math
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.batching import Layout
 from rootleaf.training.evaluation import Evaluation
-from rootleaf.training.step import Sums
+from rootleaf.training.step import History
 
 _EARLY_POINTS = (1, 2, 3, 5, 10, 20, 50)
 
@@ -30,17 +30,12 @@ class Tally:
 
 class MetricsLog:
     def __init__(
-        self,
-        path: Path,
-        curves: Path,
-        tally: Tally,
-        layout: Layout,
-        every_steps: int,
-        schedule: Callable[[int], Any],
+        self, path: Path, curves: Path, tally: Tally, layout: Layout, every_steps: int
     ) -> None:
         from tensorboardX import SummaryWriter
 
-        self.tally, self._layout, self._every, self._schedule = tally, layout, every_steps, schedule
+        self.tally, self._layout, self._every = tally, layout, every_steps
+        self._rate = 0.0
         self.last: dict[str, float] = {}
         # Drop what was logged after the checkpoint: those steps are about to be taken again.
         self._file = path.open("a+b")
@@ -58,10 +53,10 @@ class MetricsLog:
         periodic = ((step // n + 1) * n for n in (self._every, self._layout.steps_per_epoch))
         return min(*periodic, *(point for point in _EARLY_POINTS if point > step))
 
-    def add(self, sums: Sums, steps: int) -> None:
+    def add(self, history: History, steps: int) -> None:
         tally = self.tally
-        for loss, correct in zip(sums.loss[:steps].tolist(), sums.correct.tolist(), strict=False):
-            tally.step += 1
+        for loss, correct, rate in np.transpose(history)[:steps].tolist():
+            tally.step, self._rate = tally.step + 1, rate
             if not math.isfinite(loss):
                 raise UserError(
                     f"The loss is {loss} at step {tally.step:,}; any earlier checkpoint is intact. "
@@ -78,7 +73,7 @@ class MetricsLog:
             "step": tally.step,
             "epoch": tally.step / layout.steps_per_epoch,
             "loss": tally.loss_since_point / ((tally.step - tally.last_point) * layout.batch_size),
-            "learning_rate": float(self._schedule(tally.step - 1)),
+            "learning_rate": self._rate,
             "images_per_second": (tally.step - first_step) * layout.batch_size / (now - then),
         }
         if tally.step % layout.steps_per_epoch == 0:

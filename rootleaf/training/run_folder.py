@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -92,7 +93,10 @@ class RunFolder:
     def earlier_run(self) -> Record | None:
         """Return the run already here, if any. Refuse a folder whose files we would replace."""
         if self._record.exists():
-            return self.read()
+            record = self.read()
+            # A start that failed before its first step, say for memory, left nothing to protect.
+            stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
+            return record if stepped or self.checkpoints.latest_step() else None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, but {self.path} is a file.")
         ours = (self.checkpoints.folder, self.metrics, self.curves, self._split, self._evaluation)
@@ -104,6 +108,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Hold the folder for one training process. This also shows that it can be written."""
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -117,6 +122,8 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if is_new and {path.name for path in self.path.glob("*")} <= {".lock"}:
+                shutil.rmtree(self.path, ignore_errors=True)  # the run never began
 
     def refuse(self, differences: list[str], hint: str = "") -> None:
         if differences:
@@ -146,7 +153,11 @@ class RunFolder:
                 )
                 if keys
             ]
-            self.refuse([f"the data has changed: {'; '.join(changes) or 'in its counts or order'}"])
+            change = "; ".join(changes) or "in its counts or classes"
+            hint = f"To continue it, give --data={earlier.source}\n"
+            self.refuse(
+                [f"the data has changed: {change}"], hint * (earlier.source != dataset.source)
+            )
 
     def write(self, recipe: str, config: ConfigDict, dataset: Dataset, micro_batches: int) -> None:
         versions = {"python": platform.python_version()}

@@ -15,7 +15,7 @@ from rootleaf.input_pipeline.batching import Block, Layout
 from rootleaf.input_pipeline.scaling import Scaling, scale
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.training import devices
-from rootleaf.training.optimizer import constrain, make_optimizer
+from rootleaf.training.optimizer import constrain, make_optimizer, make_schedule
 
 
 class State(NamedTuple):
@@ -39,6 +39,14 @@ class Sums(NamedTuple):
 
     loss: Any
     correct: Any
+
+
+class History(NamedTuple):
+    """One entry for each step of a dispatch."""
+
+    loss: Any
+    correct: Any
+    learning_rate: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,17 +111,18 @@ class Learner:
         grads, sums = lax.psum((grads, sums), devices.AXIS)
         return grads, jax.tree.map(lambda value: value / parts, stats), sums
 
-    def _step(self, state: State, orders: Orders, batch: Block) -> tuple[State, Sums]:
+    def _step(self, state: State, orders: Orders, batch: Block) -> tuple[State, History]:
         grads, stats, sums = self.gradients(state, orders, batch)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         settings = self.config.optimizer
         params = optax.apply_updates(state.params, updates)
         params = constrain(params, settings.max_norm, settings.max_norm_per_filter)
-        return State(state.step + 1, params, stats, optimizer), sums
+        rate = make_schedule(self.config, self.layout.steps_per_epoch)(state.step)
+        return State(state.step + 1, params, stats, optimizer), History(*sums, rate)
 
     @functools.cached_property
     def run_steps(self) -> Any:
-        """`(state, orders, block) -> (state, sums)`, with one entry of `sums` for each step.
+        """`(state, orders, block) -> (state, history)`.
 
         The count is a value, not a shape, so one program serves every dispatch, and a result
         does not depend on where dispatches begin and end. A CPU gains too: it maps the step's
@@ -121,14 +130,14 @@ class Learner:
         """
         layout = self.layout
 
-        def run(state: State, orders: Orders, block: Block) -> tuple[State, Sums]:
-            def body(i: jax.Array, carry: tuple[State, Sums]) -> tuple[State, Sums]:
+        def run(state: State, orders: Orders, block: Block) -> tuple[State, History]:
+            def body(i: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
                 state, history = carry
                 slot = state.step % layout.steps_per_epoch % layout.block_steps
-                state, sums = self._step(state, orders, Block(*(part[slot] for part in block)))
-                return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, sums)
+                state, entry = self._step(state, orders, Block(*(part[slot] for part in block)))
+                return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, entry)
 
-            history = Sums(*jnp.zeros((2, layout.block_steps)))
+            history = History(*jnp.zeros((3, layout.block_steps)))
             return lax.fori_loop(0, orders.steps, body, (state, history))
 
         return devices.data_parallel(run, donate_first=True)
