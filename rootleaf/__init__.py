@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Model", "UserError", "evaluate", "export", "load", "read_image", "train"]
 
-# Imported on first use: `rootleaf --help` and the decoding workers never need JAX.
+# Imported on first use: `rootleaf --help` and `rootleaf inspect` do not wait for JAX.
 _HOMES = {
     "train": "api",
     "evaluate": "api",

@@ -65,6 +65,11 @@ def test_without_a_cache_a_file_that_changes_stops_the_run(data):
         dataset.read(np.arange(12))
 
 
-def test_processes_give_what_threads_give(data, monkeypatch):
-    monkeypatch.setattr(parallel, "_WORTH_PROCESSES", 1)
-    assert_right(dataset_of(data), data)
+def test_slabs_keep_their_order_and_read_only_a_little_ahead():
+    taken = []
+    images = (taken.append(i) or np.full((1, 1), i % 256, np.uint8) for i in range(10_000))
+    slabs = parallel.decode_slabs(Decoder(1), images, 7)
+    first = next(slabs)
+    assert len(taken) < 5000
+    values = [decoded.pixels[0, 0, 0] for slab in (first, *slabs) for decoded in slab]
+    assert values == [i % 256 for i in range(10_000)]

@@ -77,8 +77,8 @@ def test_a_users_recipe_file(tmp_path):
         recipe(path)
 
 
-def test_help_and_decoding_import_no_heavy_library():
-    code = "import sys, rootleaf.cli.main, rootleaf.input_pipeline.parallel; print(*sys.modules)"
+def test_help_and_reading_data_import_no_heavy_library():
+    code = "import sys, rootleaf.cli.main, rootleaf.input_pipeline.dataset; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "rootleaf.input_pipeline.decoding" in modules
     assert not {"jax", "flax", "orbax", "grain", "sklearn", "tensorflow_datasets"} & set(modules)

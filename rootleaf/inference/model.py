@@ -56,7 +56,7 @@ class Model:
         side = self.decoder.image_size
         size = batch_size_for((side, side, 3), len(pictures))
 
-        for slab in decode_slabs(self.decoder, map(_encoded, pictures), len(pictures)):
+        for slab in decode_slabs(self.decoder, map(_encoded, pictures), 8 * size):
             good = [decoded.pixels for decoded in slab if decoded.pixels is not None]
             batches = ((np.stack(good[i : i + size]),) for i in range(0, len(good), size))
             rows = itertools.chain.from_iterable(self._run(self._on_devices, batches, size))

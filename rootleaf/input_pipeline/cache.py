@@ -25,6 +25,7 @@ from rootleaf.input_pipeline.listing import Listing
 from rootleaf.input_pipeline.parallel import decode_slabs
 
 _VERSION = 1  # raise it when the decoder's output changes
+_SLAB_BYTES = 16_000_000
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS files (stamp TEXT PRIMARY KEY, digest, peak, problem) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS pixels (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID;
@@ -131,9 +132,9 @@ class ImageCache:
             )
             todo = unstored if store else [i for i, entry in enumerate(known) if not entry]
             if todo:
-                done = 0
+                done, slab_size = 0, min(_SLAB_BYTES // self._row_bytes + 1, 256)
                 with console.progress("Decoding", len(todo), "images") as advance:
-                    for slab in decode_slabs(self._decoder, map(listing.fetch, todo), len(todo)):
+                    for slab in decode_slabs(self._decoder, map(listing.fetch, todo), slab_size):
                         slab_stamps = [stamps[i] for i in todo[done : done + len(slab)]]
                         self._add(index, slab_stamps, slab, store)
                         done += len(slab)

@@ -1,4 +1,4 @@
-"""The one decoder, and the resize that follows it. The decoding workers import only this."""
+"""The one decoder, and the resize that follows it."""
 
 import contextlib
 import dataclasses

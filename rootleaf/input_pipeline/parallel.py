@@ -1,34 +1,38 @@
 """Decoding many images on every core."""
 
+import collections
 import itertools
+import os
 from collections.abc import Iterable, Iterator
-
-import joblib
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from rootleaf.input_pipeline.decoding import Decoded, Decoder, Encoded
 
-_SLAB_BYTES = 32_000_000
-_WORTH_PROCESSES = 2000  # images; processes take about half a second to start
-
-
-def _decode_some(decoder: Decoder, images: list[Encoded]) -> list[Decoded]:
-    return [decoder.attempt(image) for image in images]
+_TASK_IMAGES = 8
 
 
 def decode_slabs(
-    decoder: Decoder, images: Iterable[Encoded], count: int
+    decoder: Decoder, images: Iterable[Encoded], slab_size: int
 ) -> Iterator[list[Decoded]]:
-    """Decode `count` images in order, a slab at a time, so that memory stays bounded.
+    """Decode `images` in order, working a bounded way ahead of the slab that is being used.
 
-    Threads share Python's lock, which costs much on small files, so long jobs use processes.
+    Pillow releases Python's lock, and threads beat processes, which have to send the pixels back.
     """
-    workers = min(joblib.cpu_count(), max(count, 1))
-    backend = "loky" if count >= _WORTH_PROCESSES else "threading"
-    per_task = max(1, min(_SLAB_BYTES // (3 * decoder.image_size**2), count, 1024) // 16)
-    remaining = iter(images)
-    tasks = iter(lambda: list(itertools.islice(remaining, per_task)), [])
-    options = {"idle_worker_timeout": 2} if backend == "loky" else {}
-    with joblib.Parallel(workers, backend, batch_size=1, max_nbytes=None, **options) as parallel:
-        while slab := list(itertools.islice(tasks, 8 * workers)):
-            results = parallel(joblib.delayed(_decode_some)(decoder, task) for task in slab)
-            yield list(itertools.chain.from_iterable(results))
+    workers, remaining = os.cpu_count() or 1, iter(images)
+    ahead = max(2 * workers, slab_size // _TASK_IMAGES)
+    pool = ThreadPoolExecutor(workers)
+
+    def results() -> Iterator[Decoded]:
+        pending: collections.deque[Future[list[Decoded]]] = collections.deque()
+        while task := list(itertools.islice(remaining, _TASK_IMAGES)):
+            pending.append(pool.submit(list, map(decoder.attempt, task)))
+            if len(pending) > ahead:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+
+    decoded = results()
+    try:
+        yield from iter(lambda: list(itertools.islice(decoded, slab_size)), [])
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -133,7 +133,7 @@ def fit(
     else:
         console.say(f"{'Resuming from' if tally.step else 'Starting at'} step {tally.step:,}")
         folder.write(recipe, config, dataset, layout.micro_batches)
-        threads = min(os.cpu_count() or 1, 16)
+        threads = 2 if config.memory_limit_gb else min(os.cpu_count() or 1, 16)
         feed = Feed(
             task.dataset, layout, config.seed, devices.mesh(), resident=resident, threads=threads
         )

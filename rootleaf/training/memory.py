@@ -17,7 +17,7 @@ from rootleaf.training.step import Learner
 
 # On a CPU the limit is for the whole process, which also holds the compiler's leavings, the
 # convolution library's scratch space, data in flight and a checkpoint being written.
-_CPU_OVERHEAD_BYTES = 450_000_000
+_CPU_OVERHEAD_BYTES = 550_000_000
 
 
 def divided(learner: Learner, micro_batches: int, remat: bool = False) -> Learner:
