@@ -3,7 +3,7 @@
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
-PRETRAINED_IMAGE_SIZE = 160  # half the work of the 224 px that ImageNet weights were trained at
+PRETRAINED_IMAGE_SIZE = 192  # three quarters of the work of ImageNet's 224
 
 
 def get_config() -> ConfigDict:
