@@ -46,7 +46,7 @@ pixels = keras.Input((32, 32, 3))
 model = keras.Model(pixels, layers.Dense(10)(body(pixels)))
 model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 images = np.random.default_rng(0).random((count, 32, 32, 3), np.float32)
-labels = np.arange(count) % 10
+labels = np.arange(count, dtype=np.int32) % 10
 model.fit(images[:640], labels[:640], batch_size=32, verbose=0)
 start = time.perf_counter()
 model.fit(images, labels, batch_size=32, verbose=0)
