@@ -27,7 +27,7 @@ def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> j
 def batch_size_for(input_shape: tuple[int, ...], count: int) -> int:
     """Choose a batch for inference. A CPU is fastest when the activations stay in its cache."""
     values = 3 * 2**16 if devices.on_cpu() else 3 * 2**22
-    per_device = min(max(values // math.prod(input_shape), 2), 1024)
+    per_device = min(max(values // math.prod(input_shape), 8), 1024)
     # Powers of two, so that few sizes are ever compiled.
     enough = 1 << (-(-count // devices.count()) - 1).bit_length()
     return min(per_device, enough) * devices.count()
