@@ -118,6 +118,17 @@ def test_any_labelled_data_set_works_and_withheld_labels_are_left_out(serve):
     }
 
 
+def test_offline_another_builder_fails_before_tfds_retries(serve, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/birds.zip"
+        monkeypatch.setattr(
+            SomeonesBirds, "url_infos", {url: tfds.download.checksums.UrlInfo(1, "0", "birds.zip")}
+        )
+        with pytest.raises(UserError, match=r"Could not reach .* put them in .*manual"):
+            dataset_of("tfds:someones_birds")
+
+
 def test_tfrecord_files_give_the_same_data(serve, tmp_path):
     expected = dataset_of("tfds:someones_birds").fingerprint()
     builder = SomeonesBirds()

@@ -4,6 +4,7 @@ import bisect
 import collections
 import contextlib
 import itertools
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ _READ_ROWS = 256
 
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns that a new folder is empty
+    if not sys.stderr.isatty():
+        tfds.disable_progress_bar()
     try:
         with contextlib.redirect_stdout(sys.stderr):  # tfds prints its progress
             yield
@@ -36,7 +40,7 @@ def _explained(name: str) -> Iterator[None]:
         known = suggestion(name, tfds.list_builders(with_community_datasets=False))
         raise UserError(f"tfds has no data set {name!r}.{known}") from error
     except Exception as error:  # builders are other people's code, and raise what they like
-        if isinstance(error, ImportError) and "tensorflow" in str(error):
+        if isinstance(error, ImportError) and re.search(r"tensorflow(?![-_])", str(error)):
             raise UserError(
                 f"tfds:{name} needs TensorFlow. In the clone, run: pip install '.[tensorflow]'"
             ) from error
