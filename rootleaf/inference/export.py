@@ -73,7 +73,7 @@ _WRITERS = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}
 def _probe_images(count: int, height: int, width: int) -> np.ndarray:
     """Smooth colour fields: unlike noise, they survive a resize and differ from each other."""
     coarse = np.random.default_rng(0).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
-    return np.stack([Image.fromarray(image).resize((width, height)) for image in coarse])
+    return np.array([Image.fromarray(image).resize((width, height)) for image in coarse])
 
 
 def export(workdir: PathLike, output: PathLike, format: str = "onnx") -> float:

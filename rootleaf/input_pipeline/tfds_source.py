@@ -139,7 +139,7 @@ def list_tfds(name: str) -> Listing:
                         samples.append(Sample(title, classes[label], split, f"{stamp} {key} {row}"))
                         rows.append(start + row)
                         if in_memory:
-                            arrays.append(content(example))
+                            arrays.append(np.asarray(content(example)))
                     advance(len(block))
 
     if not samples:

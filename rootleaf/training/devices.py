@@ -23,7 +23,7 @@ _CPU_RESIDENT_BYTES = 400_000_000  # past this, the system's file cache serves a
 
 def cache_compilation() -> None:
     """Keep compiled programs between runs, unless the user has arranged that already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_compilation_cache_max_size", _COMPILATION_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
@@ -94,7 +94,7 @@ def check_batch_size(batch_size: int) -> None:
 def announce(precision: str) -> None:
     kind = jax.local_devices()[0].device_kind
     console.say(f"Device: {count()} x {kind}, {compute_dtype(precision)}")
-    if on_cpu() and shutil.which("nvidia-smi") and not jax.config.jax_platforms:
+    if on_cpu() and shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
         console.warn(
             "NVIDIA's driver is installed, but JAX is running on the CPU. "
             "To use a GPU, run: pip install 'jax[cuda12]'"
