@@ -50,7 +50,6 @@ def _warn_if_trained_on(run: RunFolder, dataset: Dataset, *splits: str) -> None:
 
 def train(
     recipe: PathLike | ConfigDict,
-    /,
     data: PathLike | None = None,
     workdir: PathLike | None = None,
     **overrides: Any,
@@ -106,6 +105,8 @@ def evaluate(
     batch_size: int | None = None,
 ) -> Evaluation:
     """Score a run's last checkpoint on `split`: by default the test split, or else validation."""
+    if batch_size is not None and batch_size < 1:
+        raise UserError(f"batch_size is {batch_size}, but must be 1 or more.")
     folder = RunFolder(workdir)
     record, step = folder.read(), folder.checkpoints.latest_step()
     devices.cache_compilation()

@@ -44,7 +44,12 @@ def check_output(path: PathLike, *suffixes: str) -> Path:
         raise UserError(f"{path} is not a file. Give the name of the file to write.")
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"The name {path} must end in {' or '.join(suffixes)}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.name in ("run.json", "split.csv", "eval.json") and path.with_name("run.json").exists():
+        raise UserError(f"{path} is part of a run. Give another name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot make the folder {path.parent}: {error.strerror}.") from error
     return path
 
 

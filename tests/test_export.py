@@ -87,8 +87,10 @@ def test_onnx_names_the_classes_without_jax(trained, photos, tmp_path):
 
 
 def test_stablehlo_takes_any_batch_and_carries_the_classes(trained, tmp_path):
-    rootleaf.export(trained, tmp_path / "model", "stablehlo")
-    exported = jax.export.deserialize(bytearray((tmp_path / "model").read_bytes()))
+    with pytest.raises(rootleaf.UserError, match="must not end in"):
+        rootleaf.export(trained, tmp_path / "m.onnx", "stablehlo")
+    rootleaf.export(trained, tmp_path / "m.stablehlo")
+    exported = jax.export.deserialize(bytearray((tmp_path / "m.stablehlo").read_bytes()))
     images = np.stack([picture(i, shape=(8, 8)) for i in range(3)])
     outputs = exported.call(images)
     expected = rootleaf.load(trained).probabilities(images)

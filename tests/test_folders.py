@@ -37,6 +37,7 @@ def given(dataset):
         ("train/steam/1.png train/diesel/1.png bus/1.png car/1.png", ":bus :car :train :train"),
         ("train/a/1.png train/b/1.png", ":a :b"),
         ("a/1.png b/1.png .git/1.png a/._1.png __MACOSX/a/1.png b/@eaDir/1.png", ":a :b"),
+        ("a/train/1.png a/test/1.png b/train/1.png", "test:a train:a train:b"),
         ("10/1.png 2/1.png [x]/1.png", ":10 :2 :[x]"),
     ],
 )
@@ -58,7 +59,8 @@ def test_layouts_load_without_a_warning(tmp_path, capsys, paths, expected):
         ("train/a/1.png val/a/1.png valid/a/1.png", "look like the validation split"),
         ("train/a/1.png train/b/1.png samples/1.png", "could be a split, or a class"),
         ("a/1.png b/1.png val/a/1.png", "could be a split, or a class"),
-        ("train/1.png test/1.png train.csv", "Pass the manifest"),
+        ("train/1.png test/1.png train/_classes.csv", "Pass the manifest"),
+        ("images/1.png labels.csv", "Pass a manifest"),
     ],
 )
 def test_unusable_layouts_are_explained(tmp_path, paths, message):

@@ -97,6 +97,9 @@ def test_ordinary_ways_of_saving_give_the_same_data(
         "Bild;Klasse\nimages/a1.png;x\nimages/a2.png;y",
         "path,label\nimages/a1.png,x\npath,label\nimages/a2.png,y\n./images/a2.png,y",
         "name,is_valid,labels\nimages/a1.png,False,x\nimages/a2.png,False,y",
+        "id_code,level\na1,x\na2,y",
+        "filename, x, y\nimages/a1.png, 1, 0\nimages/a2.png, 0, 1",
+        "filename,Scene Category,tags\nimages/a1.png,x,day\nimages/a2.png,y,day",
         "images/a1.png x\nimages/a2.png y",
         "path,label\nC:\\photos\\images\\a1.png,x\n/home/me/images/a2.png,y",
         "id,file,label\na2,a1.png,x\na1,a2.png,y",
@@ -126,6 +129,8 @@ def test_other_usual_tables(folder, text, capsys):
         ("path,class,species\nimages/a1.png,x,p\nimages/a2.png,x,q", "could be class or species"),
         ("path,label,partition\nimages/a1.png,x,0", "the split is '0'"),
         ("before,after,label\nimages/a1.png,images/a2.png,x", "several columns of files"),
+        ("file,weather,type\nimages/a1.png,x,p\nimages/a2.png,y,p", "could be weather or type"),
+        ("file,cat,dog\nimages/a1.png,1,1", "this has cat and dog"),
         ("path,label\ngone.png,x", "Paths are relative to"),
     ],
 )
@@ -140,6 +145,8 @@ def test_an_ambiguous_table_gets_a_message(folder, text, message):
         ("label,type", "train", "test"),
         ("animal,category", "Training", "TEST"),
         ("label,is_test", "0", "1"),
+        ("label,test", "", "1.0"),
+        ("label,is_valid,is_test", "False,False", "False,True"),
         ("label,is_training_image", "yes", "no"),
     ],
 )

@@ -70,4 +70,8 @@ def test_predict_keeps_its_old_output_when_it_fails(trained, photos, tmp_path):
     for path in (bad, tmp_path / "gone"):
         assert cli("predict", "--workdir", trained, "--output", output, path) == 2
     assert len(output.read_text().splitlines()) == 16
+    output.write_text("path,label\na.jpg,oak")
+    for kept in (output, trained / "split.csv"):
+        assert cli("predict", "--workdir", trained, "--output", kept, photos / "val") == 2
+    assert output.read_text().endswith("oak")
     assert cli("predict", "--workdir", trained, "--output", bad, photos / "val") == 2

@@ -56,7 +56,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     flag(predict, "--output", "a CSV file (default: standard output)")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="image files and folders")
 
-    flag(export, "--format", "(default: onnx)", choices=("onnx", "stablehlo"), default="onnx")
+    flag(export, "--format", "(default: by the name, or onnx)", choices=("onnx", "stablehlo"))
     flag(export, "--output", "the file to write", required=True)
 
     inspect = command("inspect", "show a source's classes, counts and problems", _OVERRIDES)

@@ -55,6 +55,8 @@ def predict(arguments: Namespace) -> None:
     from rootleaf.inference.model import load
 
     output = arguments.output and check_output(arguments.output, ".csv")
+    if output:
+        predictions.check_not_labels(output)
     images = predictions.find_images(arguments.paths)
     rows = predictions.ranked(load(arguments.workdir), images, arguments.top_k)
     if output:

@@ -76,8 +76,12 @@ def _probe_images(count: int, height: int, width: int) -> np.ndarray:
     return np.array([Image.fromarray(image).resize((width, height)) for image in coarse])
 
 
-def export(workdir: PathLike, output: PathLike, format: str = "onnx") -> float:
+def export(workdir: PathLike, output: PathLike, format: str | None = None) -> float:
     """Write the run's model to `output`, and return its largest difference in a probability."""
+    named = Path(output).suffix.lower().removeprefix(".")
+    format = format or (named if named in _WRITERS else "onnx")
+    if named in _WRITERS and named != format:
+        raise UserError(f"The format is {format}, so the name {output} must not end in .{named}.")
     if format not in _WRITERS:
         raise UserError(f"The format is {format!r}, but must be {' or '.join(_WRITERS)}.")
     path, model = check_output(output), Model(workdir)

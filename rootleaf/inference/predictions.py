@@ -9,11 +9,19 @@ import numpy as np
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.inference.model import Model
+from rootleaf.input_pipeline.manifest_table import mentions_image
 from rootleaf.input_pipeline.walking import walk
 
 HEADER = ("path", "rank", "label", "probability")
 
 Row = tuple[str, int, str, float]
+
+
+def check_not_labels(output: Path) -> None:
+    """A manifest looks much like our output, but cannot be made again."""
+    start = output.read_bytes().replace(b"\0", b"").decode("latin1") if output.exists() else ""
+    if mentions_image(start) and not start.startswith(",".join(HEADER)):
+        raise UserError(f"{output} lists images, but not our predictions. Give another name.")
 
 
 def find_images(paths: Sequence[str]) -> list[Path]:

@@ -166,8 +166,8 @@ def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndar
     if unknown:
         label, sample = next(iter(unknown.items()))
         raise UserError(
-            f"The {sample.split} split has classes that training lacks: {some(unknown)} "
-            f"(as in {sample.path}).{suggestion(label, classes)} Rename or remove them."
+            f"There are classes that training lacks: {some(unknown)} (as in {sample.path})."
+            f"{suggestion(label, classes)} Rename or remove them. Training has {some(classes)}."
         )
     return np.array([numbers[sample.label] for sample in samples], np.int32)
 

@@ -92,7 +92,7 @@ def _to_rgb(image: Image.Image, value_range: ValueRange) -> tuple[Image.Image, i
         if not value_range and (image.mode == "F" or low < 0 or high > 65535):
             raise BadImage(
                 f"mode {image.mode} has no agreed range, and this file spans {low:g} to {high:g}; "
-                "give black and white as --config.preprocess.value_range=LOW,HIGH"
+                "convert it, or train with --config.preprocess.value_range=BLACK,WHITE"
             )
         grey = _narrow(values, value_range)
         if "transparency" in image.info:

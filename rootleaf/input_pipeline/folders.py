@@ -76,14 +76,24 @@ def _classes(folder: Folder, levels: int) -> Iterator[tuple[str, Folder]]:
             yield from ((f"{name}/{inner}", f) for inner, f in _classes(child, levels - 1))
 
 
+def _holds_splits(folder: Folder) -> bool:
+    """Whether a class is laid out as CLASS/train and CLASS/test."""
+    splits = [split_named(child.path.name) for child in folder.children]
+    return not folder.images and all(splits) and TRAIN in splits
+
+
 def _check_class_names(root: Path, labels: set[str]) -> None:
     """Images directly in train and test folders have their labels elsewhere."""
     splits = {split_named(label) for label in labels}
-    manifests = [path.name for path in root.glob("*.csv")]
+    manifests = [str(path) for path in (*root.glob("*.csv"), *root.glob("*/*.csv"))]
     if len(splits) > 1 and "" not in splits and manifests:
         raise UserError(
             f"{root} has split folders, but no class folders in them. "
             f"Pass the manifest with their labels as --data; it holds {some(manifests)}."
+        )
+    if len(labels) == 1 and manifests:
+        raise UserError(
+            f"{root} has no class folders. Pass a manifest as --data: {some(manifests)}"
         )
     odd = [label for label in labels if _UNLABELLED_WORDS & {*words(label)}]
     if odd := sorted(labels if len(splits) > 1 and "" not in splits else odd):
@@ -108,10 +118,14 @@ def list_folder(root: Path, levels: int, known_classes: list[str] | None = None)
     for split, part in (parts or {"": top}).items():
         groups = part.children if levels == 2 else []
         empty += [name(path) for holder in (part, *groups) for path in holder.empty_children]
-        for label, folder in _classes(part, levels):
-            for path in folder.all_images():
-                samples.append(Sample(name(path), label, split, file_stamp(path)))
-                paths.append(path)
+        classes = list(_classes(part, levels))
+        split_inside = not split and all(_holds_splits(folder) for _, folder in classes)
+        for label, folder in classes:
+            for holder in folder.children if split_inside else [folder]:
+                own_split = split_named(holder.path.name) if split_inside else split
+                for path in holder.all_images():
+                    samples.append(Sample(name(path), label, own_split, file_stamp(path)))
+                    paths.append(path)
     if not samples:
         found = "no images" if tree.height < 0 else "images, but no class folders"
         reason = f" ({name(unusable[0][0])}: {unusable[0][1]})" if unusable else ""

@@ -129,6 +129,8 @@ def fit(
 
     if tally.step >= stop:
         console.say(f"The run is already at step {tally.step:,}; there is nothing to train.")
+        if tally.step > stop:
+            console.warn(f"That is past step {stop:,}. For a shorter run, give another --workdir.")
         folder.write(recipe, earlier.config if earlier else config, dataset, layout.micro_batches)
     else:
         console.say(f"{'Resuming from' if tally.step else 'Starting at'} step {tally.step:,}")

@@ -88,7 +88,7 @@ class RunFolder:
                 content["micro_batches"],
             )
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._record} is damaged, or is not ours: {error!r}") from error
+            raise UserError(f"{self._record} is damaged, or is not ours: {error}") from error
 
     def earlier_run(self) -> Record | None:
         """Return the run already here, if any. Refuse a folder whose files we would replace."""
