@@ -74,6 +74,8 @@ def test_rematerialising_keeps_the_variables():
         ((2, 12, 11, 3), 4, 7, 2, 3),
         ((2, 8, 8, 3), 4, 3, 2, 0),
         ((2, 7, 8, 3), 4, 1, 2, None),
+        ((2, 2, 2, 3), 4, 3, 1, None),
+        ((2, 4, 3, 3), 4, 3, 2, 1),
         ((3, 52, 128, 64), 5, 3, 1, None),  # Winograd, in several strips
         ((52, 8, 16, 64), 5, 3, 1, 1),  # Winograd, several images to a strip
     ],

@@ -132,7 +132,7 @@ def test_the_step_lowers_for_accelerators_in_bfloat16(photos, platform, name, ch
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions
     assert all("xbf16>" in line and "xf32>" not in line for line in convolutions)
-    assert "optimization_barrier" not in text  # the CPU's gradient rule
+    assert any("[f, 0, 1, b]" in line for line in convolutions)  # XLA's gradient, not the CPU's
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ _ELEMENTWISE = {
     "ge": "GreaterOrEqual",
     "lt": "Less",
     "mul": "Mul",
+    "optimization_barrier": "Identity",
     "stop_gradient": "Identity",
     "sub": "Sub",
 }
@@ -131,6 +132,10 @@ class _Graph:
         starts, limits = equation.params["start_indices"], equation.params["limit_indices"]
         axes, strides = range(len(starts)), equation.params["strides"] or [1] * len(starts)
         return self.node("Slice", x, *map(self.shape, (starts, limits, axes, strides)))
+
+    def pad(self, equation: Any, x: Value, fill: Value) -> str:
+        before, after, _ = zip(*equation.params["padding_config"], strict=True)
+        return self.node("Pad", x, self.shape([*before, *after]), fill)
 
     def reduce_sum(self, equation: Any, x: Value) -> str:
         return self.node("ReduceSum", x, self.shape(equation.params["axes"]), keepdims=0)

@@ -6,6 +6,7 @@ written as plain NHWC convolutions and matrix products. Other devices keep XLA's
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,24 @@ from rootleaf.nets import winograd
 
 Padding = tuple[tuple[int, int], ...]
 
-_convolve = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+_NHWC = ("NHWC", "HWIO", "NHWC")
+
+
+def _convolve(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: tuple[int, int],
+    padding: Sequence[tuple[int, int]],
+    input_dilation: int = 1,
+    kernel_dilation: int = 1,
+) -> jax.Array:
+    if x.shape[1] * x.shape[2] < kernel.shape[0] * kernel.shape[1]:
+        # XLA swaps a kernel with an input that is smaller, which on a CPU is 50 times slower.
+        edges = [(*edge, input_dilation - 1) for edge in padding]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+        x, padding, input_dilation = lax.optimization_barrier(x), ((0, 0), (0, 0)), 1
+    dilations = (input_dilation,) * 2, (kernel_dilation,) * 2
+    return lax.conv_general_dilated(x, kernel, strides, padding, *dilations, _NHWC)
 
 
 def stock(x: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
@@ -42,7 +60,7 @@ def _cpu_gradients(
         kernel_padding.append((before, after))
 
     flipped = kernel[::-1, ::-1].swapaxes(2, 3)
-    input_grad = _convolve(grad, flipped, (1, 1), input_padding, lhs_dilation=(stride, stride))
+    input_grad = _convolve(grad, flipped, (1, 1), input_padding, input_dilation=stride)
     if stride == 1 and padding == ((1, 1), (1, 1)) and winograd.suits(x, kernel):
         return input_grad, winograd.kernel_gradient(x, grad)
     kernel_grad = _convolve(
@@ -50,7 +68,7 @@ def _cpu_gradients(
         grad.transpose(1, 2, 0, 3),
         (1, 1),
         kernel_padding,
-        rhs_dilation=(stride, stride),
+        kernel_dilation=stride,
     )
     return input_grad, kernel_grad.transpose(1, 2, 0, 3)
 
