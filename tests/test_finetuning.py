@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import FAST, assert_trees, weights, write_photos
+from helpers import FAST, assert_trees, metrics, weights, write_photos
 from jax import lax
 
 import rootleaf
@@ -137,7 +137,9 @@ def test_a_users_run_is_a_starting_point_for_new_classes(trained, tmp_path):
     assert (score.top1, rootleaf.load(run).classes) == (1, ["lemon", "plum"])
     before, after = (weights(path)["params"]["backbone"]["stem"]["kernel"] for path in (start, run))
     assert 0 < np.abs(after - before).max() < 0.01
-    assert_trees(weights(run)["scaling"], weights(start)["scaling"])
+    for kept in ("scaling", "batch_stats"):
+        assert_trees(weights(run)[kept], weights(start)[kept])
+    assert metrics(run)[0]["loss"] < np.log(2) / 2  # the head starts out better than chance
     with pytest.raises(rootleaf.UserError, match="works only at 8"):
         rootleaf.train("finetune", data, tmp_path / "other", weights=start, image_size=16)
     with pytest.raises(rootleaf.UserError, match="weights was"):

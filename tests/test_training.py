@@ -98,6 +98,12 @@ def test_a_signal_saves_and_a_kill_loses_only_unsaved_steps(photos, tmp_path):
     assert_same_run(run, tmp_path / "unbroken")
 
 
+def test_a_limit_that_is_not_reached_changes_nothing(trained, photos, tmp_path, capsys):
+    rootleaf.train("tiny", photos, tmp_path, **FAST, memory_limit_gb=1000)
+    assert "each batch in 1 x 8 images" in capsys.readouterr().err
+    assert_trees(weights(tmp_path), weights(trained))
+
+
 def test_checkpoints_follow_the_clock(photos, tmp_path):
     rootleaf.train("tiny", photos, tmp_path, **FAST, max_steps=3, checkpoint_every_seconds=0)
     assert sorted(path.name for path in (tmp_path / "state").iterdir()) == ["2", "3"]

@@ -31,6 +31,7 @@ class Backbone(nn.Module):
     """
 
     axis_name: str | None = None  # the device axis that BatchNorm averages over
+    fixed_statistics: bool = False  # BatchNorm uses its running averages in training too
     remat: bool = False  # recompute each block in the backward pass, to save memory
 
     smallest_image: ClassVar[int] = 1
@@ -45,7 +46,7 @@ class Backbone(nn.Module):
         """Return a constructor for BatchNorm layers, with statistics over all devices."""
         return functools.partial(
             nn.BatchNorm,
-            use_running_average=not train,
+            use_running_average=self.fixed_statistics or not train,
             momentum=self.norm_momentum,
             epsilon=epsilon,
             dtype=dtype,

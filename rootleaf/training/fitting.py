@@ -6,6 +6,7 @@ import math
 import os
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from rootleaf import console, nets
@@ -45,7 +46,7 @@ def _is_resident(task: Task, config: ConfigDict) -> bool:
 
 
 def _plan_memory(task: Task, config: ConfigDict, earlier: Record | None, resident: bool) -> None:
-    has_batch_norm = bool(task.state_shapes.batch_stats)
+    has_batch_norm = task.normalises_batches
     parts = earlier.micro_batches if earlier else None
     # Micro-batches are BatchNorm's batches, so then they are part of the run.
     fixed = parts if has_batch_norm else None
@@ -139,6 +140,12 @@ def fit(
         feed = Feed(
             task.dataset, layout, config.seed, devices.mesh(), resident=resident, threads=threads
         )
+        if config.memory_limit_gb:
+            # A dispatch of no steps compiles, so that memory is free again before the first step.
+            state, _ = learner.run_steps(
+                state, task.orders._replace(steps=np.int32(0)), next(feed.blocks(0, range(1)))
+            )
+            memory.release()
         log = MetricsLog(folder.metrics, folder.curves, tally, layout, config.log_every_steps)
         with contextlib.closing(log):
             state = Loop(

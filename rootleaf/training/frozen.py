@@ -1,4 +1,4 @@
-"""Training a head alone: a frozen backbone's embeddings are computed once and stand in as data."""
+"""A pretrained backbone's embeddings, computed once: data for a head, or a head's first guess."""
 
 import dataclasses
 import hashlib
@@ -6,16 +6,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from ml_collections import ConfigDict
 
 from rootleaf import console
 from rootleaf.files import cache_folder, replacing
 from rootleaf.input_pipeline.cache import RowFile
 from rootleaf.input_pipeline.dataset import Dataset, decoder_for
+from rootleaf.input_pipeline.listing import TRAIN
 from rootleaf.input_pipeline.scaling import scale
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.training import devices
 from rootleaf.training.evaluation import BatchedFunction, batch_size_for
+
+_PIECE_ROWS = 2048
 
 
 def _cache_path(backbone: Variables, dataset: Dataset, settings: str) -> Path:
@@ -54,6 +58,33 @@ def embed(
                 file.write(result.tobytes())
                 advance(len(result))
     return dataclasses.replace(dataset, read=RowFile(path, (width,), np.float32).read)
+
+
+def nearest_mean_head(embedded: Dataset) -> dict[str, np.ndarray]:
+    """Return a head that picks the class whose mean embedding is nearest.
+
+    Fine-tuning from it starts near the frozen backbone's accuracy. From an untrained head, a short
+    run spends its steps on the head, and disturbs the backbone meanwhile.
+    """
+    rows, classes = embedded.splits[TRAIN], len(embedded.classes)
+    means = np.zeros((classes, *embedded.input_shape), np.float32)
+    for piece in np.array_split(rows, -(-len(rows) // _PIECE_ROWS)):
+        np.add.at(means, embedded.labels[piece], embedded.read(piece))
+    means /= np.bincount(embedded.labels[rows])[:, None]
+    centre = means.mean(axis=0)
+    kernel = (means - centre).T
+    bias = -centre @ kernel - np.sum(kernel**2, axis=0) / 2
+
+    # Choose how confident it is. Smoothed labels keep that finite when it makes no mistakes.
+    logits = embedded.read(rows[:_PIECE_ROWS]) @ kernel + bias
+    targets = optax.smooth_labels(
+        jax.nn.one_hot(embedded.labels[rows[:_PIECE_ROWS]], classes), 0.05
+    )
+    gain = min(
+        np.geomspace(0.1, 30, 20, dtype=np.float32) / (logits.std() or 1),
+        key=lambda gain: float(optax.softmax_cross_entropy(gain * logits, targets).mean()),
+    )
+    return {"kernel": gain * kernel, "bias": gain * bias}
 
 
 def attach_head(backbone: Variables, trained: Variables) -> Variables:

@@ -42,10 +42,15 @@ def _forms(learner: Learner, has_batch_norm: bool) -> list[tuple[int, bool]]:
     return [(1, False), *((n, True) for n in usable)]
 
 
+def release() -> None:
+    """Return freed memory to the system. glibc holds on to some 400 MB after a compilation."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _process_bytes() -> int:
     jax.clear_caches()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # it holds on to some 400 MB after a compilation
+    release()
     return psutil.Process().memory_info().rss
 
 

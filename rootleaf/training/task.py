@@ -53,7 +53,11 @@ class Task:
             augmentation, dtype = Augmentation(), jnp.dtype(jnp.float32)
             self.scaling = fit_embedding_scaling(dataset)
         elif backbone:
-            self.scaling = backbone["scaling"]
+            # Statistics from a few of the user's photos cost more accuracy than tuning gains.
+            network, self.scaling = (
+                network.with_backbone(fixed_statistics=True),
+                backbone["scaling"],
+            )
         else:
             self.scaling = fit_scaling(config.preprocess.scaling, dataset)
 
@@ -70,6 +74,7 @@ class Task:
         self.state_shapes = jax.eval_shape(
             self.learner.first_state, shapes_of(network, dataset.input_shape)
         )
+        self.normalises_batches = bool(self.state_shapes.batch_stats) and backbone is None
         weights = class_weights(config.class_weights, dataset)
         orders = Orders(np.int32(0), stream_key(config.seed, STEP), self.scaling, weights)
         self.orders = devices.replicate(orders)
@@ -86,10 +91,13 @@ class Task:
             example = jax.ShapeDtypeStruct((1, *learner.input_shape), jnp.float32)
             key = stream_key(learner.config.seed, INIT)
             return learner.first_state(dict(learner.network.lazy_init(key, example, train=False)))
-        # A head of zeros sends no noise into the pretrained layers.
-        head = {"head": jax.tree.map(jnp.zeros_like, self.state_shapes.params["head"])}
-        below: Any = {"params": {}} if self._frozen else backbone
-        return learner.first_state(below | {"params": below["params"] | head})
+        if self._frozen:
+            return learner.first_state(
+                {"params": jax.tree.map(jnp.zeros_like, self.state_shapes.params)}
+            )
+        embedded = frozen.embed(learner.network, backbone, self.dataset, learner.config)
+        params = backbone["params"] | {"head": frozen.nearest_mean_head(embedded)}
+        return learner.first_state(backbone | {"params": params})
 
     def _measured_statistics(self, state: State) -> Any:
         """Average BatchNorm's statistics over some training images, with the present weights."""
@@ -106,7 +114,8 @@ class Task:
     def trained(self, state: State) -> Variables:
         """Return the variables with which the learner's network is scored."""
         mode, stats = self.learner.config.reestimate_batch_norm, state.batch_stats
-        if stats and (mode == "true" or (mode == "auto" and int(state.step) < _SETTLED_STEPS)):
+        wanted = mode == "true" or (mode == "auto" and int(state.step) < _SETTLED_STEPS)
+        if wanted and self.normalises_batches:
             stats = self._measured_statistics(state)
         return {"params": state.params, "batch_stats": stats, "scaling": self.scaling}
 
