@@ -32,9 +32,9 @@ def measure(data: str) -> dict[str, float]:
     dataset = load_dataset(data, config)
     prepare_seconds, busy = time.perf_counter() - start, psutil.cpu_percent()
 
-    layout = Layout(len(dataset.samples), BATCH, block_steps=3)
+    layout = Layout(BATCH, block_steps=3)
     feed = Feed(dataset, layout, 0, devices.mesh(), resident=False, threads=os.cpu_count())
-    blocks = range(layout.steps_per_epoch // layout.block_steps)
+    blocks = range(feed.steps_per_epoch // layout.block_steps)
     process, peak = psutil.Process(), 0
     for epoch in range(3):  # the last is timed
         start = time.perf_counter()
@@ -42,7 +42,7 @@ def measure(data: str) -> dict[str, float]:
             jax.block_until_ready(block)
             peak = max(peak, process.memory_info().rss)
     return {
-        "images": layout.examples,
+        "images": len(dataset.samples),
         "prepare_seconds": round(prepare_seconds, 2),
         "cores_busy_percent": busy,
         "peak_mb": round(peak / 1e6),

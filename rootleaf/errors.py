@@ -11,8 +11,8 @@ class UserError(Exception):
 class Interrupted(KeyboardInterrupt):
     """Training was stopped by a signal, after it had saved a checkpoint."""
 
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
+    def __init__(self, step: int, signal_number: int) -> None:
+        super().__init__(f"Saved at step {step:,}. Repeat the command to continue.")
         self.signal_number = signal_number
 
 

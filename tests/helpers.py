@@ -50,16 +50,24 @@ def write_cifar(folder, classes=10, python=False, per_file=4):
         planes = batch.transpose(0, 3, 1, 2).reshape(count, -1)
         if python:
             content = {b"data": planes, b"labels" if ten else b"fine_labels": numbers.tolist()}
+            content |= {} if ten else {b"coarse_labels": (numbers // 5).tolist()}
             (folder / name).write_bytes(pickle.dumps(content, protocol=2))
         else:
             head = [numbers] if ten else [numbers // 5, numbers]
             np.column_stack([*head, planes]).astype(np.uint8).tofile(folder / f"{name}.bin")
+    groups = [f"group{i:02}" for i in range(classes // 5)]
     if python:
-        meta = {"label_names" if ten else "fine_label_names": names}
+        meta = (
+            {"label_names": names}
+            if ten
+            else {"fine_label_names": names, "coarse_label_names": groups}
+        )
         (folder / ("batches.meta" if ten else "meta")).write_bytes(pickle.dumps(meta, protocol=2))
     else:
         meta_name = "batches.meta.txt" if ten else "fine_label_names.txt"
         (folder / meta_name).write_text("\n".join(names) + "\n\n")
+        if not ten:
+            (folder / "coarse_label_names.txt").write_text("\n".join(groups) + "\n")
     return images[:-1].reshape(-1, 32, 32, 3), labels[:-1].ravel()
 
 

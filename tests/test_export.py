@@ -14,7 +14,7 @@ from rootleaf import nets
 from rootleaf.inference import export, resizing
 from rootleaf.inference.onnx_graph import to_onnx
 from rootleaf.input_pipeline.decoding import Decoder
-from rootleaf.training.task import shapes_of
+from rootleaf.training.networks import shapes_of
 
 WITHOUT_JAX = """
 import json, sys
@@ -44,6 +44,9 @@ def run_onnx(function, signature, x):
         ({"name": "cifar_resnet", "depth": 8, "width": 4}, 10),
         ({"name": "vgg16", "width": 2, "dense_widths": (8,), "grid": 3}, 64),
         ({"name": "resnet", "depth": 18}, 34),
+        ({"name": "katole_root", "width": 4, "dense_widths": (8,)}, 36),
+        ({"name": "katole_leaf", "width": 4, "dense_widths": (8,), "pooling": "stochastic"}, 50),
+        ({"name": "cdbn", "widths": (4, 4), "dense_widths": (8,)}, 21),
     ],
 )
 def test_every_family_translates_to_onnx(model, size):
@@ -68,8 +71,9 @@ def test_every_family_translates_to_onnx(model, size):
 
 @pytest.mark.parametrize(("interpolation", "levels"), [("bilinear", 1), ("nearest", 0)])
 @pytest.mark.parametrize("shape", [(15, 15), (50, 37), (1, 9)])
-def test_the_exported_resize_is_the_decoders(interpolation, levels, shape):
-    decoder, image = Decoder(15, interpolation), picture(0, shape=shape)
+@pytest.mark.parametrize("fit", ["stretch", "crop"])
+def test_the_exported_resize_is_the_decoders(interpolation, levels, shape, fit):
+    decoder, image = Decoder(15, interpolation, fit=fit), picture(0, shape=shape)
     actual = run_onnx(lambda x: resizing.resize(x, decoder), export._signature(), image[None])[0]
     assert np.abs(actual - decoder(image)).max() <= levels
     assert np.mean(actual != decoder(image)) < 0.1

@@ -11,7 +11,7 @@ from rootleaf import nets
 from rootleaf.nets import convolution, initializers, winograd
 from rootleaf.nets.layers import Conv, Dropout, average_pool_to, max_pool
 from rootleaf.nets.vgg import Group
-from rootleaf.training.task import shapes_of
+from rootleaf.training.networks import shapes_of
 
 KEY = jax.random.key(0)
 

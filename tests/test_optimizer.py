@@ -1,10 +1,11 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import recipe
 
 from rootleaf.input_pipeline.batching import Layout
-from rootleaf.training.optimizer import constrain, make_optimizer, make_schedule
+from rootleaf.training.optimizer import Pace, constrain, make_optimizer, make_schedule
 
 PARAMS = {
     "backbone": {"kernel": jnp.full((3, 3, 2, 2), 5.0), "bias": jnp.full(2, 5.0)},
@@ -16,8 +17,14 @@ def filled(value):
     return {part: {k: v * 0 + value for k, v in layer.items()} for part, layer in PARAMS.items()}
 
 
+def schedule_of(config, steps_per_epoch):
+    pace = Pace(steps_per_epoch, config.epochs, config.optimizer.learning_rate)
+    traced = jax.jit(lambda pace, step: make_schedule(config.schedule, pace)(step))
+    return lambda step: traced(pace, step)
+
+
 def updates(config, *gradients):
-    optimizer = make_optimizer(config, 10)
+    optimizer = make_optimizer(config.optimizer, schedule_of(config, 10))
     state = optimizer.init(PARAMS)
     for value in gradients:
         update, state = optimizer.update(filled(value), state, PARAMS)
@@ -25,9 +32,9 @@ def updates(config, *gradients):
 
 
 def test_resnet_rate_on_both_sides_of_every_breakpoint():
-    steps = Layout(50_000, 32).steps_per_epoch
+    steps = Layout(32).steps_for(50_000)
     assert steps == 1563
-    schedule = make_schedule(recipe("resnet164"), steps)
+    schedule = schedule_of(recipe("resnet164"), steps)
     rates = [1e-3, 1e-4, 1e-5, 1e-6, 5e-7]
     for i, epoch in enumerate((80, 120, 160, 180)):
         assert schedule(epoch * steps - 1) == pytest.approx(rates[i], rel=1e-6)
@@ -35,9 +42,9 @@ def test_resnet_rate_on_both_sides_of_every_breakpoint():
 
 
 def test_constant_and_cosine_rates():
-    constant = make_schedule(recipe("simple_cnn"), 1563)
+    constant = schedule_of(recipe("simple_cnn"), 1563)
     assert [constant(0), constant(78_149)] == pytest.approx([1e-3, 1e-3])
-    cosine = make_schedule(recipe("finetune", epochs=10), 10)
+    cosine = schedule_of(recipe("finetune", epochs=10), 10)
     assert [cosine(0), cosine(50), cosine(100)] == pytest.approx([1e-4, 5e-4, 0], abs=1e-9)
 
 

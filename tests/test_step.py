@@ -35,7 +35,7 @@ def take_steps(task, learner, steps):
 
 
 def test_an_epoch_covers_every_example_and_its_last_batch_wraps():
-    layout = Layout(examples=10, batch_size=4, block_steps=3)
+    layout = Layout(batch_size=4, block_steps=3)
     orders = [np.asarray(epoch_order(jax.random.key(0), epoch, 10)) for epoch in (0, 1)]
     assert sorted(orders[0]) == list(range(10))
     assert (orders[0] != orders[1]).any()
@@ -43,7 +43,7 @@ def test_an_epoch_covers_every_example_and_its_last_batch_wraps():
 
 
 def test_a_micro_batch_holds_the_same_images_on_any_number_of_devices():
-    one, four = (Layout(99, 16, count, micro_batches=2).positions for count in (1, 4))
+    one, four = (Layout(16, count, micro_batches=2).positions for count in (1, 4))
     for part in range(2):
         assert four[:, part].ravel().tolist() == one[:, part].ravel().tolist()
 
@@ -99,7 +99,7 @@ def test_max_norm_holds_after_a_huge_step(photos):
 
 def test_each_step_draws_new_masks_and_warps(photos):
     task = make_task(photos, "tiny", batch_size=8, optimizer={"learning_rate": 1e-30})
-    learner = dataclasses.replace(task.learner, layout=Layout(42, 8, block_steps=3))
+    learner = dataclasses.replace(task.learner, layout=Layout(8, block_steps=3))
     block = next(
         Feed(task.dataset, learner.layout, 0, devices.mesh(), resident=True).blocks(0, range(1))
     )

@@ -1,7 +1,8 @@
 """The command line's grammar."""
 
 import argparse
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 
 from rootleaf.errors import UserError, suggestion
 
@@ -13,6 +14,16 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
     return int(text)
+
+
+def _number(least: float, most: float, wanted: str) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= float(text) <= most:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return convert
 
 
 def _not_empty(text: str) -> str:
@@ -41,6 +52,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     flag(train, "--config", "a recipe's name, such as resnet20, or its file", required=True)
     flag(train, "--data", f"{_SOURCE} (default: the recipe's)")
     flag(train, "--workdir", "the run folder (default: runs/RECIPE)")
+    flag(train, "--part", "I/N trains that share of a root and its leaves, beside the other parts")
 
     evaluate = command("eval", "score a run on every image of a split")
     predict = command("predict", "name the classes of images, as CSV")
@@ -54,10 +66,32 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
 
     flag(predict, "--top_k", "classes for each image (default: 1)", type=_positive, default=1)
     flag(predict, "--output", "a CSV file (default: standard output)")
+    about = "routed looks only in the likeliest group (default: exact)"
+    flag(predict, "--search", about, choices=("exact", "routed"), default="exact")
+    about = "name the group where it reaches this probability and the class does not"
+    flag(predict, "--min_probability", about, type=_number(0, 1, "from 0 to 1"), default=0.0)
+    for loader in (evaluate, predict):
+        about = "for a root and leaves (default: half of what is free)"
+        flag(loader, "--memory_limit_gb", about, type=_number(1e-3, 1e6, "a size in GB"))
+    for answerer in (predict, export):
+        about = "group uses a hierarchy's root alone (default: class)"
+        flag(answerer, "--level", about, choices=("class", "group"), default="class")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="image files and folders")
 
     flag(export, "--format", "(default: by the name, or onnx)", choices=("onnx", "stablehlo"))
     flag(export, "--output", "the file to write", required=True)
+    flag(export, "--group", "write only the leaf of this group")
+
+    taxonomy = command("taxonomy", "pack a tree of classes into groups, for a hierarchy")
+    flag(taxonomy, "--is_a", "a file with a parent and a child on each line", required=True)
+    flag(taxonomy, "--classes", "a file with a class on each line, or a folder", required=True)
+    flag(taxonomy, "--max_group", "classes in a group (default: 256)", type=_positive, default=256)
+    flag(taxonomy, "--output", "the class,group CSV file to write")
+    flag(taxonomy, "--names", "a file with an ID and its name on each line")
+    about = "which of several parents to keep (default: largest_id, as in the paper)"
+    flag(taxonomy, "--parent", about, choices=("largest_id", "deepest"))
+    about = "draw the tree to this depth (alone: 9, as in the paper)"
+    flag(taxonomy, "--depth", about, type=_positive, nargs="?", const=9)
 
     inspect = command("inspect", "show a source's classes, counts and problems", _OVERRIDES)
     flag(inspect, "--data", _SOURCE, required=True)

@@ -15,7 +15,7 @@ def train(arguments: Namespace) -> None:
     from rootleaf import api
     from rootleaf.reports.tables import evaluation_table
 
-    evaluation = api.train_config(name, config, arguments.data, arguments.workdir)
+    evaluation = api.train_config(name, config, arguments.data, arguments.workdir, arguments.part)
     if evaluation:
         print(evaluation_table(evaluation))
 
@@ -24,7 +24,13 @@ def evaluate(arguments: Namespace) -> None:
     from rootleaf import api
     from rootleaf.reports.tables import evaluation_table
 
-    result = api.evaluate(arguments.workdir, arguments.data, arguments.split, arguments.batch_size)
+    result = api.evaluate(
+        arguments.workdir,
+        arguments.data,
+        arguments.split,
+        arguments.batch_size,
+        arguments.memory_limit_gb,
+    )
     print(evaluation_table(result))
 
 
@@ -58,19 +64,53 @@ def predict(arguments: Namespace) -> None:
     if output:
         predictions.check_not_labels(output)
     images = predictions.find_images(arguments.paths)
-    rows = predictions.ranked(load(arguments.workdir), images, arguments.top_k)
+    model = load(arguments.workdir, arguments.memory_limit_gb)
+    ranker = model.ranker(
+        arguments.top_k, arguments.level, arguments.search, arguments.min_probability
+    )
+    columns = 5 if arguments.min_probability else 4  # only then can the levels differ
+    header = predictions.HEADER[:columns]
+    rows = (row[:columns] for row in predictions.ranked(model, images, ranker))
     if output:
-        write_csv(output, predictions.HEADER, rows)
+        write_csv(output, header, rows)
         console.say(f"Wrote {output}")
     else:
-        write_rows(sys.stdout, predictions.HEADER, rows)
+        write_rows(sys.stdout, header, rows)
 
 
 def export(arguments: Namespace) -> None:
     from rootleaf.inference.export import export
 
-    difference = export(arguments.workdir, arguments.output, arguments.format)
+    difference = export(
+        arguments.workdir,
+        arguments.output,
+        arguments.format,
+        level=arguments.level,
+        group=arguments.group,
+    )
     print(f"Wrote {arguments.output}; its probabilities are within {difference:.1e} of the run's.")
+
+
+def taxonomy(arguments: Namespace) -> None:
+    from rootleaf.hierarchy.taxonomy import (
+        HEADER,
+        check_unedited,
+        group_rows,
+        read_names,
+        read_tree,
+    )
+    from rootleaf.reports.tables import groups_table
+
+    output = arguments.output and check_output(arguments.output, ".csv")
+    tree = read_tree(arguments.is_a, arguments.classes, arguments.parent == "deepest")
+    names = read_names(arguments.names) if arguments.names else {}
+    rows = group_rows(tree, arguments.max_group, names)
+    if output:
+        check_unedited(output, rows)
+        write_csv(output, HEADER, rows)
+    if arguments.depth:
+        print(console.printable("\n".join(tree.lines(arguments.depth, names))), end="\n\n")
+    print(groups_table([row[1] for row in rows]))
 
 
 COMMANDS = {
@@ -79,4 +119,5 @@ COMMANDS = {
     "inspect": inspect,
     "predict": predict,
     "export": export,
+    "taxonomy": taxonomy,
 }

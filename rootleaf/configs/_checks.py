@@ -16,7 +16,10 @@ _CHOICES = {
     "class_weights": ("none", "balanced"),
     "freeze": ("auto", "true", "false"),
     "preprocess.interpolation": ("bilinear", "nearest"),
-    "preprocess.scaling": ("unit", "pixel_mean", "imagenet"),
+    "preprocess.fit": ("stretch", "crop"),
+    "preprocess.scaling": ("unit", "pixel_mean", "standard", "imagenet"),
+    "hierarchy.kind": ("flat", "leaves", "shared"),
+    "leaves.warm_start": ("first_leaf", "root"),
     "optimizer.name": ("adam", "sgd"),
     "schedule.kind": ("constant", "steps", "cosine"),
     "precision": ("auto", "float32", "bfloat16"),
@@ -30,21 +33,31 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "a whole number, 1 or more",
         lambda value: isinstance(value, int) and value >= 1,
         "epochs batch_size max_steps log_every_steps split.paper_sizes "
-        "model.width model.widths model.dense_widths",
+        "model.width model.widths model.dense_widths leaves.epochs pretrain.max_images "
+        "pretrain.epochs pretrain.batch_size",
     ),
-    ("more than 0", lambda value: value > 0, "optimizer.learning_rate memory_limit_gb"),
+    (
+        "more than 0",
+        lambda value: value > 0,
+        "optimizer.learning_rate memory_limit_gb leaves.learning_rate leaves.warm_learning_rate "
+        "pretrain.learning_rate",
+    ),
+    ("from 0.5 to 1", lambda value: 0.5 <= value <= 1, "preprocess.crop_fraction"),
     (
         "0 or more",
         lambda value: value >= 0,
         "optimizer.backbone_rate_factor optimizer.l2 optimizer.max_norm schedule.warmup_epochs "
         "schedule.step_epochs schedule.step_factors cache_limit_gb checkpoint_every_seconds "
-        "augment.rotation_degrees augment.shear_degrees",
+        "augment.rotation_degrees augment.shear_degrees hierarchy.group_loss "
+        "hierarchy.root_outputs hierarchy.leaf_outputs leaves.from_scratch "
+        "pretrain.momentum_epoch pretrain.sparsity_gain pretrain.l2",
     ),
     (
         "at least 0 and less than 1",
         lambda value: 0 <= value < 1,
         "split.validation_fraction augment.shift augment.zoom optimizer.momentum "
-        "model.dropout model.conv_dropout model.pool_dropout model.dense_dropout",
+        "model.dropout model.conv_dropout model.pool_dropout model.dense_dropout "
+        "augment.colour pretrain.momentum pretrain.sparsity",
     ),
     (
         f"from 1 to {LARGEST_IMAGE_SIZE}",
@@ -52,7 +65,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "image_size",
     ),
     (f"from 0 to {2**32 - 1}", lambda value: 0 <= value < 2**32, "seed"),
-    ("1 or 2", lambda value: value in (1, 2), "levels"),
+    ("1 or 2", lambda value: value in (1, 2), "levels pretrain.layers"),
     ("a number", lambda value: True, "preprocess.value_range"),
 ]
 
@@ -70,7 +83,7 @@ def check_config(config: ConfigDict) -> None:
         config.update_from_flattened_dict({name: choice})
 
     for wanted, holds, names in _RULES:
-        for name in names.split():
+        for name in (prefix + name for name in names.split() for prefix in ("", "leaves.")):
             value = fields.get(name)
             if value is None:
                 continue
@@ -90,6 +103,11 @@ def check_config(config: ConfigDict) -> None:
         raise UserError(f"preprocess.value_range is {limits}, but must be black,white: 0,4095.")
     if len(config.split.paper_sizes) not in (0, 3):
         raise UserError("split.paper_sizes needs three sizes: training, validation and test.")
+    for name in ("momentum", "sparsity", "l2"):
+        if len(config.pretrain[name]) != 2:
+            raise UserError(f"pretrain.{name} is {config.pretrain[name]}, but needs two values.")
+    if config.leaves.warm_start == "first_leaf" and not config.leaves.from_scratch:
+        raise UserError("leaves.from_scratch is 0, so leaves.warm_start must be root.")
     if not config.weights:
         if config.freeze == "true":
             raise UserError("freeze is true, but there are no weights to freeze. Set `weights`.")

@@ -68,6 +68,7 @@ def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
 def _check_known(name: str, known: Mapping[str, Any]) -> None:
     if name not in known:
         nested = [field for field in known if name in field.split(".")]
+        nested = [f for f in nested if not f.startswith(("leaves.", "pretrain."))] or nested
         hint = f" Did you mean {' or '.join(nested)}?" if nested else suggestion(name, known)
         raise UserError(f"The recipe has no field {name!r}.{hint}")
 
@@ -119,7 +120,7 @@ def load_recipe(
             "Start from rootleaf.configs.base.get_config(), or from another recipe's."
         )
     for field in fields:
-        if not field.startswith("model."):
+        if not field.startswith(("model.", "leaves.model.")):
             _check_known(field, defaults)
 
     for field, value in flatten(overrides or {}).items():

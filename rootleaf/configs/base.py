@@ -18,7 +18,8 @@ def get_config() -> ConfigDict:
 
     config.data = ""  # the source when there is no --data
     config.data_hint = ""  # where to get the data, if it cannot be downloaded
-    config.levels = 1  # 2 reads group/class folders
+    config.levels = placeholder(int)  # 2 reads group/class folders; None: as the groups need
+    config.groups = ""  # a class,group CSV, in place of any groups that the data has
     config.class_weights = "none"
 
     config.model = ConfigDict({"name": ""})  # a key of nets.BACKBONES, and that module's fields
@@ -32,6 +33,8 @@ def get_config() -> ConfigDict:
 
     config.preprocess = ConfigDict()
     config.preprocess.interpolation = "bilinear"
+    config.preprocess.fit = "stretch"  # or "crop", which keeps the shape and cuts the long side
+    config.preprocess.crop_fraction = 1.0  # of a side: a random part to train, the centre to score
     config.preprocess.scaling = "unit"
     config.preprocess.value_range = ()  # black and white in 16-bit and float images
 
@@ -41,6 +44,7 @@ def get_config() -> ConfigDict:
     config.augment.zoom = 0.0
     config.augment.rotation_degrees = 0.0
     config.augment.shear_degrees = 0.0
+    config.augment.colour = 0.0  # brightness, contrast and saturation each change by up to this
 
     config.optimizer = ConfigDict()
     config.optimizer.name = "adam"
@@ -48,6 +52,7 @@ def get_config() -> ConfigDict:
     config.optimizer.momentum = 0.9  # Adam's first beta
     config.optimizer.backbone_rate_factor = 1.0
     config.optimizer.l2 = 0.0  # as if the loss had l2 * sum(w**2), over convolution kernels
+    config.optimizer.l2_dense = False  # and over dense kernels too
     config.optimizer.max_norm = 0.0  # bound on convolution kernels; 0 is none
     config.optimizer.max_norm_per_filter = False  # Keras's default is the first axis alone
 
@@ -56,6 +61,34 @@ def get_config() -> ConfigDict:
     config.schedule.warmup_epochs = 0.0
     config.schedule.step_epochs = ()  # from each of these epochs, counted from 0, on...
     config.schedule.step_factors = ()  # ...the rate is learning_rate times this
+
+    config.hierarchy = ConfigDict()
+    config.hierarchy.kind = "flat"  # or "leaves", with `model` as their root, or "shared"
+    config.hierarchy.group_loss = 0.0  # the weight of a further loss for naming the wrong group
+    config.hierarchy.root_outputs = 0  # a wider head than the groups need; its spares are masked
+    config.hierarchy.leaf_outputs = 0
+
+    config.leaves = ConfigDict()
+    config.leaves.model = ConfigDict({"name": ""})  # with no name, the root's network
+    config.leaves.epochs = placeholder(int)  # None: `epochs`
+    config.leaves.from_scratch = 4  # how many; the others are warm-started...
+    config.leaves.warm_start = "first_leaf"  # ...from this, or from the "root"
+    config.leaves.learning_rate = placeholder(float)  # None: optimizer.learning_rate
+    config.leaves.warm_learning_rate = placeholder(float)  # None: as the line above
+
+    config.pretrain = ConfigDict()
+    config.pretrain.targets = ""  # with commas: all, root, leaves, or leaves' numbers or groups
+    config.pretrain.data = ""  # images that need no labels; by default, the training images
+    config.pretrain.max_images = 50_000
+    config.pretrain.layers = 2
+    config.pretrain.epochs = 10
+    config.pretrain.batch_size = 10
+    config.pretrain.learning_rate = 0.1
+    config.pretrain.momentum = (0.5, 0.9)  # before and from...
+    config.pretrain.momentum_epoch = 5  # ...this epoch, counted from 0
+    config.pretrain.sparsity = (0.02, 0.03)  # the wanted mean activation in each layer
+    config.pretrain.sparsity_gain = 5.0
+    config.pretrain.l2 = (0.01, 0.02)
 
     config.precision = "auto"
     config.reestimate_batch_norm = "auto"

@@ -1,22 +1,26 @@
 """A run as one portable file, checked against the checkpoint before it is kept."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image
 
-from rootleaf.errors import UserError
+from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike, check_output, replacing
 from rootleaf.inference.model import Model
 from rootleaf.inference.resizing import resize
+from rootleaf.input_pipeline.decoding import Decoder
 
 # Pillow's fixed-point resize and ours differ by one grey level in a few pixels.
 _TOLERANCE, _RESIZED_TOLERANCE = 1e-3, 2e-2
+_LARGEST_BYTES = 2_000_000_000  # in Protocol Buffers and FlatBuffers alike
 
 Exported = Callable[[np.ndarray], np.ndarray]
 
@@ -25,18 +29,55 @@ def _signature() -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, height, width, 3"), jnp.uint8)
 
 
-def _description(model: Model) -> dict[str, str]:
-    preprocessing = dataclasses.asdict(model.decoder) | {
-        "input": "upright RGB uint8 [batch, height, width, 3]; resizing and scaling are inside"
-    }
-    return {"classes": json.dumps(model.classes), "preprocessing": json.dumps(preprocessing)}
+class _Portion(NamedTuple):
+    """What is exported: the whole model, its groups alone, or one group's classes."""
+
+    decoder: Decoder
+    classes: list[str]
+    traced: Callable[[jax.Array], jax.Array]  # from resized pixels to probabilities
+    scores: Callable[[np.ndarray], np.ndarray]  # their logarithms, as prediction gives them
+
+    @property
+    def description(self) -> dict[str, str]:
+        preprocessing = dataclasses.asdict(self.decoder) | {
+            "input": "upright RGB uint8 [batch, height, width, 3]; resizing and scaling are inside"
+        }
+        return {"classes": json.dumps(self.classes), "preprocessing": json.dumps(preprocessing)}
+
+    def probabilities(self, images: jax.Array) -> jax.Array:
+        return self.traced(resize(images, self.decoder))
 
 
-def _probabilities(model: Model) -> Callable[[jax.Array], jax.Array]:
-    return lambda images: model.apply(model.variables, resize(images, model.decoder))
+def _portion(model: Model, level: str, group: str | None) -> _Portion:
+    networks = model.networks
+    if level not in ("class", "group") or (group and level == "group"):
+        raise UserError("Export one of: every class, --level=group, or the classes of a --group.")
+    if level == "class" and not group:
+        if networks.weight_bytes > _LARGEST_BYTES:
+            raise UserError(
+                f"The weights take {networks.weight_bytes / 1e9:.1f} GB, and one file holds 2. "
+                "Export the root with --level=group, and each leaf with --group=NAME."
+            )
+        return _Portion(model.decoder, model.classes, networks.traced, networks.scores)
+    model.check_has_groups()
+    if not group:
+        return _Portion(model.decoder, model.groups, networks.traced_groups, networks.group_scores)
+    if group not in model.groups:
+        raise UserError(
+            f"There is no group {group!r}.{suggestion(group, model.groups)} "
+            f"The groups are {some(model.groups)}."
+        )
+    assert networks.taxonomy
+    number = model.groups.index(group)
+    return _Portion(
+        model.decoder,
+        [model.classes[label] for label in networks.taxonomy.members[number]],
+        functools.partial(networks.traced_leaf, number),
+        functools.partial(networks.leaf_scores, number),
+    )
 
 
-def _write_onnx(model: Model, path: Path) -> Exported:
+def _write_onnx(model: _Portion, path: Path) -> Exported:
     try:
         import onnx
         import onnxruntime
@@ -45,21 +86,21 @@ def _write_onnx(model: Model, path: Path) -> Exported:
     except ImportError as error:
         raise UserError("ONNX export needs more packages: pip install onnx onnxruntime") from error
 
-    graph = to_onnx(jax.make_jaxpr(_probabilities(model))(_signature()), "images", "probabilities")
-    onnx.helper.set_model_props(graph, _description(model))
+    graph = to_onnx(jax.make_jaxpr(model.probabilities)(_signature()), "images", "probabilities")
+    onnx.helper.set_model_props(graph, model.description)
     path.write_bytes(graph.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda images: session.run(None, {"images": images})[0]
 
 
-def _write_stablehlo(model: Model, path: Path) -> Exported:
+def _write_stablehlo(model: _Portion, path: Path) -> Exported:
     def as_bytes(text: str) -> jax.Array:
         return jnp.asarray(np.frombuffer(text.encode(), np.uint8))
 
     def program(images: jax.Array) -> dict[str, jax.Array]:
         # The format has no place for metadata, so the texts are outputs.
-        texts = {name: as_bytes(text) for name, text in _description(model).items()}
-        return {"probabilities": _probabilities(model)(images), **texts}
+        texts = {name: as_bytes(text) for name, text in model.description.items()}
+        return {"probabilities": model.probabilities(images), **texts}
 
     exported = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))(_signature())
     path.write_bytes(exported.serialize())
@@ -76,15 +117,25 @@ def _probe_images(count: int, height: int, width: int) -> np.ndarray:
     return np.array([Image.fromarray(image).resize((width, height)) for image in coarse])
 
 
-def export(workdir: PathLike, output: PathLike, format: str | None = None) -> float:
-    """Write the run's model to `output`, and return its largest difference in a probability."""
+def export(
+    workdir: PathLike,
+    output: PathLike,
+    format: str | None = None,
+    *,
+    level: str = "class",
+    group: str | None = None,
+) -> float:
+    """Write the run's model to `output`, and return its largest difference in a probability.
+
+    `level="group"` writes a hierarchy's root alone, and `group` one of its leaves.
+    """
     named = Path(output).suffix.lower().removeprefix(".")
     format = format or (named if named in _WRITERS else "onnx")
     if named in _WRITERS and named != format:
         raise UserError(f"The format is {format}, so the name {output} must not end in .{named}.")
     if format not in _WRITERS:
         raise UserError(f"The format is {format!r}, but must be {' or '.join(_WRITERS)}.")
-    path, model = check_output(output), Model(workdir)
+    path, model = check_output(output), _portion(Model(workdir), level, group)
     side, largest = model.decoder.image_size, 0.0
     probes = [
         (_probe_images(5, side, side), _TOLERANCE),
@@ -93,7 +144,8 @@ def export(workdir: PathLike, output: PathLike, format: str | None = None) -> fl
     with replacing(path) as scratch, jax.default_matmul_precision("highest"):
         exported = _WRITERS[format](model, scratch)
         for images, tolerance in probes:
-            difference = float(np.abs(exported(images) - model.probabilities(images)).max())
+            expected = np.exp(model.scores(np.array([model.decoder(image) for image in images])))
+            difference = float(np.abs(exported(images) - expected).max())
             if not difference <= tolerance:
                 raise UserError(
                     f"The exported model differs from the checkpoint by {difference:.2g} in a "

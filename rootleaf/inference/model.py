@@ -1,27 +1,33 @@
 """A trained model, from nothing but its run folder."""
 
-import functools
-import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-import jax
 import numpy as np
 from PIL import Image
 
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
+from rootleaf.hierarchy.joint import RootAndLeaves
+from rootleaf.hierarchy.search import best_columns
+from rootleaf.inference.one_network import OneNetwork
 from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.input_pipeline.decoding import Encoded, is_dim
 from rootleaf.input_pipeline.parallel import decode_slabs
-from rootleaf.nets.classifier import Variables
 from rootleaf.training import devices
-from rootleaf.training.evaluation import BatchedFunction, batch_size_for, logits_of
 from rootleaf.training.run_folder import RunFolder
 
 Picture = PathLike | bytes | np.ndarray | Image.Image
+Result = TypeVar("Result")
+
+
+class Prediction(NamedTuple):
+    label: str
+    probability: float
+    level: str = "class"  # or "group"
 
 
 def _encoded(picture: Picture) -> Encoded:
@@ -31,55 +37,123 @@ def _encoded(picture: Picture) -> Encoded:
 
 
 class Model:
-    """`classes` holds the names, in label order."""
+    """`classes` holds the names, in label order. `groups` is empty if the run has none."""
 
-    def __init__(self, workdir: PathLike) -> None:
-        folder = RunFolder(workdir)
-        record = folder.read()
-        self.classes = record.classes
-        self.decoder = decoder_for(record.config)
-        self.network = record.network
-        self.variables = folder.checkpoints.restore_model()
-        self._run = BatchedFunction(self.apply)
-
-    def apply(self, variables: Variables, pixels: jax.Array) -> jax.Array:
-        """The pure function from resized uint8 images to probabilities."""
-        return jax.nn.softmax(logits_of(self.network, variables, pixels))
-
-    @functools.cached_property
-    def _on_devices(self) -> Variables:
+    def __init__(self, workdir: PathLike, memory_limit_gb: float | None = None) -> None:
+        self._folder = RunFolder(workdir)
+        record = self._folder.read()
         devices.cache_compilation()
-        return devices.replicate(self.variables)
+        self.classes = record.classes
+        self.groups = record.taxonomy.groups if record.taxonomy else []
+        self.decoder = decoder_for(record.config)
+        self.networks: OneNetwork | RootAndLeaves
+        if record.config.hierarchy.kind == "leaves":
+            self.networks = RootAndLeaves(self._folder, record, memory_limit_gb)
+        else:
+            self.networks = OneNetwork(self._folder, record)
 
-    def attempts(self, pictures: list[Picture]) -> Iterator[np.ndarray | str]:
-        """Yield each picture's probabilities in turn, or what is wrong with it."""
-        side = self.decoder.image_size
-        size = batch_size_for((side, side, 3), len(pictures))
+    def check_has_groups(self) -> None:
+        if not self.groups:
+            raise UserError(
+                f"The classes of {self._folder.path} are not in groups. To add some, repeat its "
+                "train command with --config.groups=FILE.csv."
+            )
 
-        for slab in decode_slabs(self.decoder, map(_encoded, pictures), 8 * size):
-            good = [decoded.pixels for decoded in slab if decoded.pixels is not None]
-            batches = ((np.stack(good[i : i + size]),) for i in range(0, len(good), size))
-            rows = itertools.chain.from_iterable(self._run(self._on_devices, batches, size))
+    def attempts(
+        self, pictures: list[Picture], run: Callable[[np.ndarray], Iterable[Result]]
+    ) -> Iterator[Result | str]:
+        """Yield what `run` makes of each picture's pixels, or what is wrong with the picture."""
+        for slab in decode_slabs(self.decoder, map(_encoded, pictures), self.networks.slab_images):
+            problems = [decoded.problem for decoded in slab]
             if is_dim(*(decoded.peak for decoded in slab)):
                 console.warn("Some 16-bit images are nearly black: this run has no value_range.")
-            yield from (decoded.problem or next(rows) for decoded in slab)
+            pixels = np.array([decoded.pixels for decoded in slab if not decoded.problem])
+            slab.clear()  # a hierarchy's slabs are large
+            results = iter(run(pixels) if len(pixels) else ())
+            yield from (problem or next(results) for problem in problems)
 
-    def probabilities(self, images: Iterable[Picture]) -> np.ndarray:
-        """Return [images, classes] for paths, encoded bytes, Pillow images or uint8 arrays."""
+    def _results(
+        self, images: Iterable[Picture], run: Callable[[np.ndarray], Iterable[Result]]
+    ) -> Iterator[Result]:
         one_array = isinstance(images, np.ndarray) and images.ndim < 4
         if one_array or isinstance(images, str | os.PathLike | bytes | Image.Image):
-            raise UserError("probabilities() takes a list of images. For one, pass [image].")
+            raise UserError("A model takes a list of images. For one, pass [image].")
         pictures = list(images)
-        result = np.empty((len(pictures), len(self.classes)), np.float32)
-        for i, outcome in enumerate(self.attempts(pictures)):
+        for i, outcome in enumerate(self.attempts(pictures, run)):
             if isinstance(outcome, str):
                 picture = _encoded(pictures[i])
                 name = picture if isinstance(picture, Path) else f"Image {i}"
                 raise UserError(f"{name}: {outcome}")
-            result[i] = outcome
-        return result
+            yield outcome
+
+    def _table(
+        self, images: Iterable[Picture], run: Callable[[np.ndarray], np.ndarray], columns: int
+    ) -> np.ndarray:
+        scores = np.fromiter(self._results(images, run), np.dtype((np.float32, (columns,))))
+        return np.exp(scores, out=scores)
+
+    def probabilities(self, images: Iterable[Picture]) -> np.ndarray:
+        """Return [images, classes] for paths, encoded bytes, Pillow images or uint8 arrays."""
+        return self._table(images, self.networks.scores, len(self.classes))
+
+    def group_probabilities(self, images: Iterable[Picture]) -> np.ndarray:
+        """Return [images, groups]. A root gives this with no leaf."""
+        self.check_has_groups()
+        return self._table(images, self.networks.group_scores, len(self.groups))
+
+    def ranker(
+        self, top_k: int, level: str, search: str, min_probability: float
+    ) -> Callable[[np.ndarray], list[list[Prediction]]]:
+        """Return the function from pixels to what `predict` gives."""
+        for name, value, allowed in (
+            ("level", level, ("class", "group")),
+            ("search", search, ("exact", "routed")),
+        ):
+            if value not in allowed:
+                raise UserError(f"{name} is {value!r}, but must be {' or '.join(allowed)}.")
+        if top_k < 1 or not 0 <= min_probability <= 1:
+            raise UserError("top_k must be 1 or more, and min_probability from 0 to 1.")
+        if level == "group" or search == "routed" or min_probability:
+            self.check_has_groups()
+
+        def groups(scores: np.ndarray) -> list[list[Prediction]]:
+            rows = zip(best_columns(scores, top_k).tolist(), np.exp(scores), strict=True)
+            return [
+                [Prediction(self.groups[g], float(p[g]), "group") for g in gs] for gs, p in rows
+            ]
+
+        def classes(pixels: np.ndarray) -> list[list[Prediction]]:
+            labels, scores, group_scores = self.networks.best(pixels, top_k, search == "routed")
+            answers = [
+                [Prediction(self.classes[i], p) for i, p in zip(*row, strict=True) if i >= 0]
+                for row in zip(labels.tolist(), np.exp(scores).tolist(), strict=True)
+            ]
+            if not min_probability:
+                return answers
+            return [
+                wide if fine[0].probability < min_probability <= wide[0].probability else fine
+                for fine, wide in zip(answers, groups(group_scores), strict=True)
+            ]
+
+        return classes if level == "class" else lambda x: groups(self.networks.group_scores(x))
+
+    def predict(
+        self,
+        images: Iterable[Picture],
+        top_k: int = 1,
+        *,
+        level: str = "class",
+        search: str = "exact",
+        min_probability: float = 0.0,
+    ) -> list[list[Prediction]]:
+        """Return each image's likeliest classes, or with `level="group"` its likeliest groups.
+
+        `search="routed"` looks only in the likeliest group. An image whose best class is below
+        `min_probability`, and whose best group is not, gets groups for its answer.
+        """
+        return list(self._results(images, self.ranker(top_k, level, search, min_probability)))
 
 
-def load(workdir: PathLike) -> Model:
-    """Open the last checkpoint of the run in `workdir`."""
-    return Model(workdir)
+def load(workdir: PathLike, memory_limit_gb: float | None = None) -> Model:
+    """Open the last checkpoint of the run in `workdir`. The limit is for a hierarchy's leaves."""
+    return Model(workdir, memory_limit_gb)

@@ -19,9 +19,13 @@ _ELEMENTWISE = {
     "exp": "Exp",
     "floor": "Floor",
     "ge": "GreaterOrEqual",
+    "gt": "Greater",
     "lt": "Less",
+    "min": "Min",
     "mul": "Mul",
+    "neg": "Neg",
     "optimization_barrier": "Identity",
+    "sqrt": "Sqrt",
     "stop_gradient": "Identity",
     "sub": "Sub",
 }
@@ -104,6 +108,16 @@ class _Graph:
     def max(self, _: Any, a: Value, b: Value) -> str:
         is_relu = not isinstance(b, str) and b.dtype == np.float32 and b.shape == () and b == 0
         return self.node("Relu", a) if is_relu else self.node("Max", a, b)
+
+    def select_n(self, _: Any, condition: Value, if_false: Value, if_true: Value) -> str:
+        return self.node("Where", condition, if_true, if_false)
+
+    def concatenate(self, equation: Any, *parts: Value) -> str:
+        return self.node("Concat", *parts, axis=equation.params["dimension"])
+
+    def gather(self, equation: Any, x: Value, indices: Value) -> str:
+        (axis,) = equation.params["dimension_numbers"].start_index_map
+        return self.node("Gather", x, np.asarray(indices, np.int64)[:, 0], axis=axis)
 
     def dim_as_value(self, equation: Any) -> str:
         size = self.node("Squeeze", self.shape([equation.params["dim"]]))

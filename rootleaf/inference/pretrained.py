@@ -19,7 +19,7 @@ from rootleaf.input_pipeline.scaling import IMAGENET, Scaling, channel_scaling
 from rootleaf.nets.classifier import Variables
 from rootleaf.nets.resnet import STAGE_BLOCKS
 from rootleaf.nets.vgg import GROUP_CONVOLUTIONS
-from rootleaf.training.task import shapes_of
+from rootleaf.training.networks import shapes_of
 
 _VGG16 = {
     "name": "vgg16",

@@ -9,14 +9,10 @@ from rootleaf import nets
 from rootleaf.configs import base
 from rootleaf.errors import UserError
 from rootleaf.inference.pretrained import import_weights
-from rootleaf.nets.classifier import Variables
+from rootleaf.nets.classifier import Variables, without_heads
 from rootleaf.training import devices
+from rootleaf.training.networks import shapes_of
 from rootleaf.training.run_folder import Record, RunFolder
-from rootleaf.training.task import shapes_of
-
-
-def _without_head(variables: Variables) -> Variables:
-    return variables | {"params": {"backbone": variables["params"]["backbone"]}}
 
 
 def _adopt(config: ConfigDict, theirs: ConfigDict) -> None:
@@ -39,7 +35,7 @@ def parent_run(config: ConfigDict) -> RunFolder | None:
 def _from_run(config: ConfigDict, folder: RunFolder) -> Variables:
     theirs = folder.read().config
     _adopt(config, theirs)
-    backbone = _without_head(folder.checkpoints.restore_model())
+    backbone = without_heads(folder.checkpoints.restore_model())
     if config.image_size != theirs.image_size:
         needed = shapes_of(nets.build(config.model, 2), (config.image_size, config.image_size, 3))
         shapes = [
@@ -67,7 +63,7 @@ def resolve_start(
         # A continued run needs nothing outside its folder, and keeps its choices on any device.
         _adopt(config, earlier.config)
         folder.check_config(earlier, config)
-        return _without_head(folder.checkpoints.restore_model())
+        return without_heads(folder.checkpoints.restore_model())
     if parent := parent_run(config):
         return _from_run(config, parent)
 
@@ -76,4 +72,4 @@ def resolve_start(
     theirs.model, theirs.image_size = ConfigDict(model), base.PRETRAINED_IMAGE_SIZE
     theirs.preprocess.scaling = "imagenet"
     _adopt(config, theirs)
-    return _without_head(variables)
+    return without_heads(variables)

@@ -1,9 +1,17 @@
-"""Keras's ImageDataGenerator as one warp on the device: bilinear, with edge pixels repeated."""
+"""Augmentation on the device: colour changes, a crop, and Keras's ImageDataGenerator as one warp.
+
+The warp is bilinear, with edge pixels repeated.
+"""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+_LUMA = (0.299, 0.587, 0.114)
+_COLOUR, _CROP = 1, 2  # the draws that a key gives, beside the warp's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +21,8 @@ class Augmentation:
     zoom: float = 0.0
     rotation_degrees: float = 0.0
     shear_degrees: float = 0.0
+    colour: float = 0.0
+    crop: int = 0  # if the images are larger, a random square of this side is kept
 
     def draw(self, key: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
         """Return the matrix and offset that take an output (row, column) to an input one."""
@@ -33,11 +43,37 @@ class Augmentation:
         offset = centre + shift - (row_step + column_step) * centre
         return jnp.stack([row_step, column_step], axis=1), offset
 
-    def __call__(self, keys: jax.Array, images: jax.Array) -> jax.Array:
-        """Augment square float `images`, with one key for each."""
-        if self == Augmentation():
-            return images
+    def _recolour(self, key: jax.Array, image: jax.Array) -> jax.Array:
+        changes = jax.random.uniform(jax.random.fold_in(key, _COLOUR), (3,), minval=-1)
+        brightness, contrast, saturation = 1 + self.colour * changes
+        grey = jnp.sum(image * jnp.array(_LUMA), axis=-1, keepdims=True)
+        image = grey + (image - grey) * saturation
+        return jnp.clip((grey.mean() + (image - grey.mean()) * contrast) * brightness, 0, 255)
+
+    def _cut(self, key: jax.Array, image: jax.Array) -> jax.Array:
+        corner = jax.random.randint(
+            jax.random.fold_in(key, _CROP), (2,), 0, len(image) - self.crop + 1
+        )
+        return lax.dynamic_slice(image, (*corner, 0), (self.crop, self.crop, 3))
+
+    def __call__(
+        self,
+        keys: jax.Array,
+        images: jax.Array,
+        scale: Callable[[jax.Array], jax.Array] = lambda images: images,
+    ) -> jax.Array:
+        """Augment square `images` from 0 to 255, with one key for each, and `scale` them."""
+        images = images.astype(jnp.float32)
+        # Colour needs the pixels' own units, and a mean image fits only before they move.
+        images = scale(jax.vmap(self._recolour)(keys, images) if self.colour else images)
+        if 0 < self.crop < images.shape[1]:
+            images = jax.vmap(self._cut)(keys, images)
         upright = not (self.rotation_degrees or self.shear_degrees)
+        if upright and not (self.shift or self.zoom):
+            if not self.flip:
+                return images
+            mirrored = jax.vmap(lambda key: self.draw(key, 1)[0][1, 1] < 0)(keys)
+            return jnp.where(mirrored[:, None, None, None], images[:, :, ::-1], images)
         matrices, offsets = jax.vmap(lambda key: self.draw(key, images.shape[1]))(keys)
         return jax.vmap(warp_upright if upright else warp)(images, matrices, offsets)
 

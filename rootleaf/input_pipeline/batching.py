@@ -15,7 +15,7 @@ from rootleaf.input_pipeline.listing import TRAIN
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-ORDER, INIT, STEP = range(3)  # the streams of randomness that a seed gives
+ORDER, INIT, STEP, PRETRAIN = range(4)  # the streams of randomness that a seed gives
 
 
 def stream_key(seed: int, stream: int) -> jax.Array:
@@ -41,15 +41,13 @@ class Block(NamedTuple):
 class Layout:
     """How an epoch divides into blocks, and a batch among micro-batches and devices."""
 
-    examples: int
     batch_size: int
     devices: int = 1
     micro_batches: int = 1
     block_steps: int = 1
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-self.examples // self.batch_size)
+    def steps_for(self, examples: int) -> int:
+        return -(-examples // self.batch_size)
 
     @property
     def positions(self) -> np.ndarray:
@@ -64,7 +62,7 @@ class Layout:
         """Return a block's examples, from NumPy or JAX. The epoch's last batch wraps round."""
         steps = block * self.block_steps + np.arange(self.block_steps, dtype=np.int32)
         places = steps[:, None, None] * self.batch_size + self.positions[:, None]
-        return order[places % self.examples]
+        return order[places % len(order)]
 
 
 def prefetched(
@@ -95,12 +93,14 @@ class Feed:
         threads: int = 2,
     ) -> None:
         self._dataset, self._layout, self._threads = dataset, layout, threads
+        self._examples = len(dataset.splits[TRAIN])
+        self.steps_per_epoch = layout.steps_for(self._examples)
         self._key = stream_key(seed, ORDER)
         self._divided = jax.NamedSharding(mesh, jax.P(*mesh.axis_names))
         self._whole = jax.NamedSharding(mesh, jax.P())
         self._data = None
         if resident:
-            self._data = jax.device_put(self._read(np.arange(layout.examples)), self._whole)
+            self._data = jax.device_put(self._read(np.arange(self._examples)), self._whole)
             self._gather = jax.jit(self._take, out_shardings=self._divided)
 
     def _read(self, indices: np.ndarray) -> Block:
@@ -113,7 +113,7 @@ class Feed:
         return Block(*(jnp.take(column, indices, axis=0, mode="clip") for column in data))
 
     def blocks(self, epoch: int, numbers: range) -> Iterator[Block]:
-        order = epoch_order(self._key, epoch, self._layout.examples)
+        order = epoch_order(self._key, epoch, self._examples)
         if self._data is not None:
             order = jax.device_put(order, self._whole)
             return (self._gather(self._data, order, number) for number in numbers)
@@ -124,3 +124,14 @@ class Feed:
             return jax.device_put(block, self._divided)
 
         return prefetched(load, numbers, self._threads)
+
+    def spans(self, step: int, stop: int) -> Iterator[tuple[Block, int]]:
+        """Yield the blocks for `step` up to `stop`, each with the step at which it is used up."""
+        length = self._layout.block_steps
+        while step < stop:
+            epoch, into = divmod(step, self.steps_per_epoch)
+            start = step - into
+            step = min(stop, start + self.steps_per_epoch)
+            numbers = range(into // length, -(-(step - start) // length))
+            for number, block in zip(numbers, self.blocks(epoch, numbers), strict=True):
+                yield block, min(step, start + (number + 1) * length)

@@ -37,7 +37,8 @@ _EDITIONS = (
     Edition("fine_label_names.txt", ("train.bin",), "test.bin", 2),
     Edition("meta", ("train",), "test", 0),
 )
-_FILE_NAMES = frozenset(name for edition in _EDITIONS for name in edition.files)
+_GROUP_NAMES = "coarse_label_names.txt"  # of CIFAR-100's binary edition
+_FILE_NAMES = {name for edition in _EDITIONS for name in edition.files} | {_GROUP_NAMES}
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -67,30 +68,40 @@ def _unpickle(content: bytes) -> dict[str, Any]:
     return {_text(key): value for key, value in fields.items()}
 
 
-def _class_names(content: bytes, edition: Edition) -> list[str]:
+def _names(files: dict[str, bytes], edition: Edition) -> tuple[list[str], list[str]]:
+    """Return the names of the classes, and of CIFAR-100's groups."""
     if edition.label_bytes:
-        return content.decode("utf-8-sig").split()
-    meta = _unpickle(content)
-    return [_text(name) for name in meta.get("fine_label_names") or meta["label_names"]]
+        groups = files.get(_GROUP_NAMES, b"") if edition.label_bytes == 2 else b""
+        return files[edition.meta].decode("utf-8-sig").split(), groups.decode("utf-8-sig").split()
+    meta = _unpickle(files[edition.meta])
+    classes = meta.get("fine_label_names") or meta["label_names"]
+    return [*map(_text, classes)], [*map(_text, meta.get("coarse_label_names", ()))]
 
 
-def _records(content: bytes, edition: Edition, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return a file's images, as NHWC, and their labels."""
+class _Batch(NamedTuple):
+    images: np.ndarray  # NHWC
+    labels: np.ndarray
+    coarse_labels: np.ndarray
+
+
+def _records(content: bytes, edition: Edition, classes: int) -> _Batch:
     if edition.label_bytes:
         size = edition.label_bytes + _IMAGE_BYTES
         if not content or len(content) % size:
             raise ValueError(f"its {len(content):,} bytes are not whole records of {size:,}")
         records = np.frombuffer(content, np.uint8).reshape(-1, size)
         planes, labels = records[:, edition.label_bytes :], records[:, edition.label_bytes - 1]
+        coarse = records[:, 0]
     else:
         batch = _unpickle(content)
         planes = batch["data"]
         labels = np.asarray(batch["fine_labels" if "fine_labels" in batch else "labels"], int)
+        coarse = np.asarray(batch.get("coarse_labels", labels), int)
         if planes.dtype != np.uint8 or planes.shape != (len(labels), _IMAGE_BYTES):
             raise ValueError(f"it has {len(labels):,} labels for data of shape {planes.shape}")
     if labels.min() < 0 or labels.max() >= classes:
         raise ValueError(f"it has labels outside the {classes} classes in {edition.meta}")
-    return planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels
+    return _Batch(planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels, coarse)
 
 
 def _archive_files(path: Path) -> Iterator[tuple[str, bytes]]:
@@ -160,20 +171,24 @@ def list_cifar(path: Path) -> Listing:
 
     name = edition.meta
     try:
-        classes = _class_names(files[name], edition)
+        classes, groups = _names(files, edition)
         batches = {}
+        group_of: dict[str, str] = {}
         for name in (*edition.train, edition.test):
-            batches[name] = _records(files[name], edition, len(classes))
+            batch = batches[name] = _records(files[name], edition, len(classes))
+            if groups:
+                pairs = set(zip(batch.labels.tolist(), batch.coarse_labels.tolist(), strict=True))
+                group_of |= {classes[fine]: groups[coarse] for fine, coarse in sorted(pairs)}
     except Exception as error:  # a damaged pickle can raise anything
         raise UserError(f"{name} in {path} is truncated or damaged: {error}. {_AGAIN}") from error
 
-    _check_counts(path, {name: len(labels) for name, (_, labels) in batches.items()}, edition)
+    _check_counts(path, {name: len(batch.labels) for name, batch in batches.items()}, edition)
 
     samples = [
         Sample(f"{name}#{row}", classes[label], TEST if name == edition.test else TRAIN)
-        for name, (_, labels) in batches.items()
-        for row, label in enumerate(labels.tolist())
+        for name, batch in batches.items()
+        for row, label in enumerate(batch.labels.tolist())
     ]
     pixels = np.empty((len(samples), 32, 32, 3), np.uint8)
-    np.concatenate([images for images, _ in batches.values()], out=pixels)
-    return array_listing(samples, pixels, classes)
+    np.concatenate([batch.images for batch in batches.values()], out=pixels)
+    return array_listing(samples, pixels, classes, group_of)

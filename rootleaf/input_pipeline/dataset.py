@@ -15,6 +15,7 @@ from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
 from rootleaf.input_pipeline.cache import Entry, ImageCache
 from rootleaf.input_pipeline.decoding import Decoder, digest_of, is_dim
+from rootleaf.input_pipeline.groups import Taxonomy, read_groups, taxonomy_of
 from rootleaf.input_pipeline.listing import (
     SPLITS,
     TEST,
@@ -44,6 +45,7 @@ class Scoring(NamedTuple):
     """What it takes to load data for a trained run, rather than for training."""
 
     classes: list[str]
+    taxonomy: Taxonomy | None
     saved: Sequence[Placed]
     splits: Sequence[str]  # the first of these that exists will be scored
 
@@ -57,6 +59,7 @@ class Dataset:
     splits: dict[str, np.ndarray]  # sample numbers, in an order that only content decides
     read: Reader  # sample numbers to inputs: uint8 [samples, size, size, 3] for images
     skipped: list[Skipped]
+    taxonomy: Taxonomy | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -66,6 +69,17 @@ class Dataset:
         """Identify the content: not where it is, what its files are called, or their order."""
         content = sorted(f"{s.digest} {s.split} {s.label}" for s in self.samples)
         return digest_of(json.dumps([self.classes, content]).encode())
+
+    def subset(self, rows: np.ndarray) -> "Dataset":
+        """Keep the samples numbered `rows`, which must rise."""
+        splits = {name: np.flatnonzero(np.isin(rows, own)) for name, own in self.splits.items()}
+        return dataclasses.replace(
+            self,
+            samples=[self.samples[row] for row in rows.tolist()],
+            labels=self.labels[rows],
+            splits={name: own.astype(np.int32) for name, own in splits.items() if len(own)},
+            read=lambda numbers: self.read(rows[numbers]),
+        )
 
     def first_of(self, *splits: str) -> str | None:
         return next((split for split in splits if split in self.splits), None)
@@ -89,10 +103,11 @@ class Dataset:
 
 def decoder_for(config: ConfigDict) -> Decoder:
     preprocess = config.preprocess
-    return Decoder(config.image_size, preprocess.interpolation, tuple(preprocess.value_range))
+    side = round(config.image_size / preprocess.crop_fraction)
+    return Decoder(side, preprocess.interpolation, tuple(preprocess.value_range), preprocess.fit)
 
 
-def _decode(listing: Listing, config: ConfigDict) -> tuple[list[Entry], Reader]:
+def decode_listing(listing: Listing, config: ConfigDict) -> tuple[list[Entry], Reader]:
     """Check every image before training starts, and return the fastest way to read them."""
     decoder = decoder_for(config)
     shape = decoder.image_size, decoder.image_size, 3
@@ -174,10 +189,17 @@ def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndar
 
 def load_dataset(source: PathLike, config: ConfigDict, scoring: Scoring | None = None) -> Dataset:
     source = absolute_source(source)
+    grouping = read_groups(config.groups) if config.groups and not scoring else None
+    if config.levels is None:
+        nested = grouping.names_are_nested if grouping else config.hierarchy.kind != "flat"
+        config.levels = 2 if nested else 1
     listing = list_source(source, config.levels, scoring.classes if scoring else None)
     if scoring:
         listing = _needed_for(scoring, listing)
-    entries, read = _decode(listing, config)
+    else:  # before the decoding, which may be long
+        labels_given = sorted({s.label for s in listing.samples if s.split in ("", TRAIN)})
+        taxonomy_of(labels_given, grouping, listing.groups, config)
+    entries, read = decode_listing(listing, config)
     pairs = list(zip(listing.samples, entries, strict=True))
     skipped = listing.skipped + [Skipped(s.name, e.problem) for s, e in pairs if e.problem]
     if skipped:
@@ -212,6 +234,7 @@ def load_dataset(source: PathLike, config: ConfigDict, scoring: Scoring | None =
         {split: np.array(members[split], np.int32) for split in SPLITS if split in members},
         lambda rows: read(listed[rows]),
         skipped,
+        scoring.taxonomy if scoring else taxonomy_of(classes, grouping, listing.groups, config),
     )
     for pairs_found, problem in (
         (dataset.leaks(), "are in two splits, which flatters the scores"),

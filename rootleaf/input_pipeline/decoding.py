@@ -142,9 +142,12 @@ def _from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels)
 
 
-def nearest_pixels(source_size: int, size: int) -> np.ndarray:
-    """Return the source pixel under each centre. Integers make ties fall alike in every export."""
-    return (2 * np.arange(size) + 1) * source_size // (2 * size)
+def nearest_pixels(length: int, kept: int, size: int) -> np.ndarray:
+    """Return the source pixel under each centre, when the middle `kept` of `length` are used.
+
+    Integers make ties fall alike in every export.
+    """
+    return ((2 * np.arange(size) + 1) * kept + (length - kept) * size) // (2 * size)
 
 
 class Decoded(NamedTuple):
@@ -161,17 +164,22 @@ def digest_of(content: bytes | np.ndarray) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """The host's half of preprocessing: any image to RGB uint8, stretched to a square."""
+    """The host's half of preprocessing: any image to RGB uint8, stretched or cut to a square."""
 
     image_size: int
     interpolation: str = "bilinear"
     value_range: ValueRange = ()
+    fit: str = "stretch"
 
     def _resize(self, image: Image.Image) -> np.ndarray:
+        size, (width, height) = self.image_size, image.size
+        across, down = (min(image.size),) * 2 if self.fit == "crop" else image.size
         if self.interpolation == "bilinear":
-            return np.asarray(image.resize((self.image_size,) * 2, Image.Resampling.BILINEAR))
-        rows = np.asarray(image).take(nearest_pixels(image.height, self.image_size), axis=0)
-        return rows.take(nearest_pixels(image.width, self.image_size), axis=1)
+            left, top = (width - across) / 2, (height - down) / 2
+            box = left, top, left + across, top + down
+            return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+        rows = np.asarray(image).take(nearest_pixels(height, down, size), axis=0)
+        return rows.take(nearest_pixels(width, across, size), axis=1)
 
     def resize_array(self, pixels: np.ndarray) -> np.ndarray:
         return self._resize(_to_rgb(_from_array(pixels), ())[0])

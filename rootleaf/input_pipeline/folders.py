@@ -106,6 +106,11 @@ def list_folder(root: Path, levels: int, known_classes: list[str] | None = None)
     known = frozenset(name.split("/")[0] for name in known_classes or ())
     top = _unwrap(tree, levels, known)
     splits = _find_splits(top, levels)
+    if levels == 2 and not splits and _find_splits(top, 1):
+        raise UserError(
+            f"{root} has splits of class folders, but no group folders. Lay it out as "
+            "train/GROUP/CLASS/photo.jpg, or give --config.groups=FILE.csv with class,group rows."
+        )
     parts: dict[str, Folder] = {}
     for split in sorted(splits, key=lambda split: split != TRAIN):
         parts[split] = _unwrap(splits[split], levels, known)
@@ -130,9 +135,10 @@ def list_folder(root: Path, levels: int, known_classes: list[str] | None = None)
         found = "no images" if tree.height < 0 else "images, but no class folders"
         reason = f" ({name(unusable[0][0])}: {unusable[0][1]})" if unusable else ""
         inner = "GROUP/CLASS" if levels == 2 else "CLASS"
+        groups_file = " For CLASS folders, give --config.groups=FILE.csv." * (levels == 2)
         raise UserError(
             f"{root} holds {found}{reason}. Lay it out as {root.name}/{inner}/photo.jpg or "
-            f"{root.name}/train/{inner}/photo.jpg, or pass a CSV manifest as --data."
+            f"{root.name}/train/{inner}/photo.jpg, or pass a CSV manifest as --data.{groups_file}"
         )
 
     _check_class_names(root, {sample.label for sample in samples})
@@ -143,4 +149,5 @@ def list_folder(root: Path, levels: int, known_classes: list[str] | None = None)
         if path not in used and not _UNLABELLED_WORDS & {*words(name(path.parent))}:
             unusable.append((path, "not in a class folder" + (" of a split" if splits else "")))
     skipped = [Skipped(name(path), reason) for path, reason in unusable]
-    return Listing(samples, paths.__getitem__, skipped=skipped)
+    group_of = {s.label: s.label.partition("/")[0] for s in samples} if levels == 2 else {}
+    return Listing(samples, paths.__getitem__, skipped=skipped, groups=group_of)

@@ -39,6 +39,7 @@ class Listing:
     class_order: list[str] | None = None  # the publisher's, if there is one
     skipped: list[Skipped] = dataclasses.field(default_factory=list)
     pixels: np.ndarray | None = None  # all samples, if the source holds plain arrays in memory
+    groups: dict[str, str] = dataclasses.field(default_factory=dict)  # by class, if it gives any
 
     def subset(self, rows: list[int]) -> "Listing":
         return dataclasses.replace(
@@ -49,8 +50,10 @@ class Listing:
         )
 
 
-def array_listing(samples: list[Sample], pixels: np.ndarray, classes: list[str]) -> Listing:
-    return Listing(samples, pixels.__getitem__, classes, pixels=pixels)
+def array_listing(
+    samples: list[Sample], pixels: np.ndarray, classes: list[str], groups: dict[str, str]
+) -> Listing:
+    return Listing(samples, pixels.__getitem__, classes, pixels=pixels, groups=groups)
 
 
 def class_name(text: str) -> str:

@@ -66,7 +66,7 @@ def list_manifest(path: Path, levels: int) -> Listing:
         readers.insert(0, lambda row: row.cell(group))
     spelt = [(read, spellings(path, (read(row) for row, _ in located))) for read in readers]
 
-    samples, paths = [], []
+    samples, paths, group_of = [], [], {}
     first_seen: dict[str, tuple[int, str, set[str]]] = {}
     for row, file in located:
         shown = Path(os.path.normpath(file))
@@ -84,6 +84,10 @@ def list_manifest(path: Path, levels: int) -> Listing:
                 f"{path}, line {row.line} labels {name} {label!r}, but line {line} labels it "
                 f"{first_label!r}. Keep one of them."
             )
+        if len(parts) == 2:
+            group_of[label] = parts[0]
+        elif levels == 2 and "/" in label.strip("/"):
+            group_of[label] = label.partition("/")[0]
         if split not in splits:
             splits.add(split)
             samples.append(Sample(name, label, split, file_stamp(file)))
@@ -93,4 +97,4 @@ def list_manifest(path: Path, levels: int) -> Listing:
         example = f" ({skipped[0].path}, {skipped[0].reason})" if skipped else ""
         hint = "Fill in the labels." if located else f"Paths are relative to {path.parent}."
         raise UserError(f"{path} gives no labelled image{example}. {hint}")
-    return Listing(samples, paths.__getitem__, skipped=skipped)
+    return Listing(samples, paths.__getitem__, skipped=skipped, groups=group_of)

@@ -57,7 +57,12 @@ def mentions_image(text: str) -> bool:
     return not IMAGE_SUFFIXES.isdisjoint(re.findall(r"\.\w+", text.lower()))
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
+def read_text(path: Path) -> str:
+    # Spreadsheets save UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
+    return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+
+
+def split_rows(text: str, delimiter: str) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 1
     for raw in reader:
@@ -99,12 +104,11 @@ def _find_table(rows: list[Row]) -> tuple[Row | None, int] | None:
 
 
 def read_table(path: Path) -> Table:
-    # Spreadsheets save UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
+    text = read_text(path)
     found: list[tuple[tuple[int, int], str, tuple[Row | None, int]]] = []
     for delimiter in _DELIMITERS:
         try:
-            top = list(itertools.islice(_rows(text, delimiter), _HEADER_SEARCH_ROWS))
+            top = list(itertools.islice(split_rows(text, delimiter), _HEADER_SEARCH_ROWS))
         except csv.Error:
             continue
         if (start := _find_table(top)) and not (delimiter == " " and found):
@@ -119,7 +123,7 @@ def read_table(path: Path) -> Table:
     try:
         rows = [
             row
-            for row in _rows(text, delimiter)
+            for row in split_rows(text, delimiter)
             if row.line >= first and not (header and row.cells == header.cells)
         ]
     except csv.Error as error:

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from rootleaf.input_pipeline.decoding import Decoded, Decoder, Encoded
 
 _TASK_IMAGES = 8
+_MOST_AHEAD = 512
 
 
 def decode_slabs(
@@ -19,7 +20,7 @@ def decode_slabs(
     Pillow releases Python's lock, and threads beat processes, which have to send the pixels back.
     """
     workers, remaining = os.cpu_count() or 1, iter(images)
-    ahead = max(2 * workers, slab_size // _TASK_IMAGES)
+    ahead = max(2 * workers, min(slab_size, _MOST_AHEAD) // _TASK_IMAGES)
     pool = ThreadPoolExecutor(workers)
 
     def results() -> Iterator[Decoded]:

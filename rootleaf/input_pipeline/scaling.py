@@ -10,6 +10,7 @@ from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
 
 _READ_BYTES = 16_000_000
+_CHANNEL_IMAGES = 10_000  # enough for three means and deviations
 
 
 class Scaling(TypedDict):
@@ -44,6 +45,11 @@ def fit_scaling(kind: str, dataset: Dataset) -> Scaling:
     """Return the scaling named `kind`. Statistics come from the training split alone."""
     if kind == "pixel_mean":
         return {"mean": _training_mean(dataset).astype(np.float32), "std": UNIT["std"]}
+    if kind == "standard":
+        sample = dataset.subset(dataset.splits[TRAIN][:_CHANNEL_IMAGES])
+        mean, square = (_training_mean(sample, squared).mean((0, 1)) for squared in (False, True))
+        std = np.sqrt(np.maximum(square - mean**2, 1))
+        return {"mean": mean.astype(np.float32), "std": std.astype(np.float32)}
     return {"unit": UNIT, "imagenet": IMAGENET}[kind]
 
 

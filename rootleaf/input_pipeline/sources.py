@@ -42,7 +42,7 @@ def _list_digits() -> Listing:
     digits = load_digits()
     samples = [Sample(f"digits#{i}", str(label)) for i, label in enumerate(digits.target)]
     pixels = np.rint(digits.images * (255 / 16)).astype(np.uint8)
-    return array_listing(samples, pixels, [str(name) for name in digits.target_names])
+    return array_listing(samples, pixels, [str(name) for name in digits.target_names], {})
 
 
 def list_source(source: PathLike, levels: int, known_classes: list[str] | None = None) -> Listing:

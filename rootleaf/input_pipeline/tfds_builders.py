@@ -18,6 +18,7 @@ from rootleaf.input_pipeline import cifar
 from rootleaf.input_pipeline.listing import TEST, TRAIN
 
 TIMEOUT_SECONDS = 5, 30  # to connect, and between bytes
+GROUP_KEY = "coarse_label"  # as in tfds's own CIFAR-100
 
 Examples = Iterator[tuple[str, dict[str, Any]]]
 
@@ -60,23 +61,29 @@ class _Builder(tfds.core.GeneratorBasedBuilder):
 class _Cifar(_Builder):
     BY_HAND = "pass the file as --data"
     CLASSES: ClassVar[int]
+    GROUPS: ClassVar[int] = 0
 
     def _info(self) -> tfds.core.DatasetInfo:
         features = {
             "image": tfds.features.Tensor(shape=(32, 32, 3), dtype=np.uint8, encoding="bytes"),
             "label": tfds.features.ClassLabel(num_classes=self.CLASSES),
         }
+        if self.GROUPS:
+            features[GROUP_KEY] = tfds.features.ClassLabel(num_classes=self.GROUPS)
         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
 
     def _split_generators(self, manager: tfds.download.DownloadManager) -> dict[str, Examples]:
         listing = cifar.list_cifar(self._archive(manager))
         self.info.features["label"].names = listing.class_order
+        if self.GROUPS:
+            self.info.features[GROUP_KEY].names = sorted(set(listing.groups.values()))
         return {split: self._generate_examples(listing, split) for split in (TRAIN, TEST)}
 
     def _generate_examples(self, listing: cifar.Listing, split: str) -> Examples:
         for i, sample in enumerate(listing.samples):
             if sample.split == split:
-                yield sample.name, {"image": listing.fetch(i), "label": sample.label}
+                group = {GROUP_KEY: listing.groups[sample.label]} if self.GROUPS else {}
+                yield sample.name, {"image": listing.fetch(i), "label": sample.label} | group
 
 
 class RootleafCifar10(_Cifar):
@@ -88,7 +95,8 @@ class RootleafCifar10(_Cifar):
 
 
 class RootleafCifar100(_Cifar):
-    CLASSES = 100
+    VERSION = tfds.core.Version("1.1.0")
+    CLASSES, GROUPS = 100, 20
     ARCHIVE = Archive(
         "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz",
         "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",

@@ -19,7 +19,7 @@ from rootleaf import console
 from rootleaf.errors import UserError, suggestion
 from rootleaf.input_pipeline.decoding import Encoded
 from rootleaf.input_pipeline.listing import SPLITS, Listing, Sample, array_listing, split_named
-from rootleaf.input_pipeline.tfds_builders import BUILDERS, TIMEOUT_SECONDS
+from rootleaf.input_pipeline.tfds_builders import BUILDERS, GROUP_KEY, TIMEOUT_SECONDS
 from rootleaf.input_pipeline.tfrecords import TfRecords
 
 _IN_MEMORY_BYTES = 500_000_000
@@ -124,7 +124,8 @@ def list_tfds(name: str) -> Listing:
         )
         stamp = f"{builder.data_dir} {builder.data_path.stat().mtime}"
 
-        samples, rows, arrays = [], [], []
+        groups = getattr(dict(info.features.items()).get(GROUP_KEY), "names", None)
+        samples, rows, arrays, group_of = [], [], [], {}
         with console.progress(f"Reading {name}", starts[-1], "images") as advance:
             for (key, split), source, start in zip(given.items(), sources, starts, strict=False):
                 for first in range(0, len(source), _READ_ROWS):
@@ -138,6 +139,8 @@ def list_tfds(name: str) -> Listing:
                         title = title.decode() if isinstance(title, bytes) else str(title)
                         samples.append(Sample(title, classes[label], split, f"{stamp} {key} {row}"))
                         rows.append(start + row)
+                        if groups:
+                            group_of[classes[label]] = groups[int(example[GROUP_KEY])]
                         if in_memory:
                             arrays.append(np.asarray(content(example)))
                     advance(len(block))
@@ -153,5 +156,5 @@ def list_tfds(name: str) -> Listing:
         return content(parser.parse_example(sources[which][rows[index] - starts[which]]))
 
     if arrays:
-        return array_listing(samples, np.stack(arrays), classes)
-    return Listing(samples, fetch, classes)
+        return array_listing(samples, np.stack(arrays), classes, group_of)
+    return Listing(samples, fetch, classes, groups=group_of)

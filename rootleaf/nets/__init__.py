@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rootleaf.errors import UserError, suggestion
+from rootleaf.nets.cdbn import Cdbn
 from rootleaf.nets.cifar_resnet import CifarResNet
 from rootleaf.nets.classifier import Backbone, Classifier
+from rootleaf.nets.katole import KatoleLeaf, KatoleRoot
 from rootleaf.nets.resnet import ResNet
 from rootleaf.nets.simple_cnn import SimpleCnn
 from rootleaf.nets.vgg import Vgg16
@@ -15,6 +17,9 @@ BACKBONES: dict[str, type[Backbone]] = {
     "cifar_resnet": CifarResNet,
     "resnet": ResNet,
     "vgg16": Vgg16,
+    "katole_root": KatoleRoot,
+    "katole_leaf": KatoleLeaf,
+    "cdbn": Cdbn,
 }
 
 

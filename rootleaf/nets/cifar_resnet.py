@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from rootleaf.errors import UserError
-from rootleaf.nets.classifier import Backbone, Features
+from rootleaf.nets.classifier import Backbone, Features, FirstLayer
 from rootleaf.nets.initializers import he_normal
 from rootleaf.nets.layers import Conv, Dropout
 from rootleaf.nets.residual import ResidualBlock
@@ -33,6 +33,10 @@ class CifarResNet(Backbone):
     @property
     def kernel_init(self) -> Callable[..., jax.Array]:
         return he_normal
+
+    @property
+    def first_layers(self) -> tuple[FirstLayer, ...]:
+        return (FirstLayer(("stem",), self.width),)
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:

@@ -7,11 +7,25 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from rootleaf.nets.initializers import glorot_uniform
+from rootleaf.nets.layers import centre_crop
 
 Variables = dict[str, Any]
 Block = TypeVar("Block", bound=nn.Module)
+
+FROZEN = "frozen"  # a module of this name is neither decayed nor constrained
+
+
+class FirstLayer(NamedTuple):
+    """A convolution that a CRBM can pretrain. If another follows, a pool halves the map first."""
+
+    path: tuple[str, ...]  # to its parameters, within the backbone's
+    features: int
+    size: int = 3
+    stride: int = 1
+    padding: int = 1
 
 
 class Features(NamedTuple):
@@ -41,6 +55,10 @@ class Backbone(nn.Module):
     def kernel_init(self) -> Callable[..., jax.Array]:
         return glorot_uniform
 
+    @property
+    def first_layers(self) -> tuple[FirstLayer, ...]:
+        return ()
+
     @nn.nowrap
     def norm(self, epsilon: float, dtype: jnp.dtype, *, train: bool) -> Callable[..., nn.Module]:
         """Return a constructor for BatchNorm layers, with statistics over all devices."""
@@ -68,16 +86,38 @@ class Precomputed(Backbone):
         return Features(x, x[:, None, None])
 
 
+def without_heads(variables: Variables) -> Variables:
+    return variables | {"params": {"backbone": variables["params"]["backbone"]}}
+
+
 class Classifier(nn.Module):
+    """With `group_of`, this is the shared trunk: a group head, and a head for each group.
+
+    `head` holds the groups' heads side by side, and a group's logit is added to each of theirs.
+    So P(class | group) is the softmax of one group's head, and the logit of P(group) is the group
+    head's plus the log-sum-exp of that head. A group of unlike classes is not a linear class.
+    """
+
     backbone: Backbone
     classes: int
+    group_of: tuple[int, ...] = ()  # each class's group
+    crop: int = 0  # larger images are cut to their centre
+
+    def features(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
+        return self.backbone(centre_crop(x, self.crop), train=train, keys=keys)
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Outputs:
-        embedding, feature_map = self.backbone(x, train=train, keys=keys)
+        embedding, feature_map = self.features(x, train=train, keys=keys)
+        embedding = embedding.astype(jnp.float32)
         head = nn.Dense(self.classes, kernel_init=self.backbone.kernel_init, name="head")
-        return Outputs(head(embedding.astype(jnp.float32)), feature_map)
+        logits = head(embedding)
+        if self.group_of:
+            groups, zeros = max(self.group_of) + 1, nn.initializers.zeros
+            group_logits = nn.Dense(groups, kernel_init=zeros, name="group_head")(embedding)
+            logits += group_logits[:, np.array(self.group_of)]
+        return Outputs(logits, feature_map)
 
     @nn.nowrap
     def with_backbone(self, **fields: Any) -> "Classifier":
-        return Classifier(self.backbone.clone(**fields), self.classes)
+        return self.clone(backbone=self.backbone.clone(**fields))

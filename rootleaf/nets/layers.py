@@ -1,7 +1,7 @@
 """Layers that the networks share."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 import jax
@@ -38,8 +38,16 @@ class Conv(nn.Module):
         return y
 
 
+def layer_keys(layer: nn.Module, keys: jax.Array | None, images: int) -> jax.Array:
+    """Return a layer's own key for each image, so its draws ignore how a batch is divided."""
+    if keys is None:
+        keys = jax.random.split(layer.make_rng("dropout"), images)
+    number = zlib.crc32("/".join(layer.path).encode())
+    return jax.vmap(lambda key: jax.random.fold_in(key, number))(keys)
+
+
 class Dropout(nn.Module):
-    """Dropout with one key per image, so a mask does not depend on how a batch is divided."""
+    """Dropout with one key per image."""
 
     rate: float
 
@@ -47,21 +55,50 @@ class Dropout(nn.Module):
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None) -> jax.Array:
         if not train or self.rate == 0:
             return x
-        if keys is None:
-            keys = jax.random.split(self.make_rng("dropout"), len(x))
-        layer = zlib.crc32("/".join(self.path).encode())
+        draw = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.rate, (x[0].size,)))
+        kept = draw(layer_keys(self, keys, len(x))).reshape(x.shape)
+        return jnp.where(kept, x / (1 - self.rate), 0)
 
-        def draw(key: jax.Array) -> jax.Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - self.rate, (x[0].size,))
 
-        return jnp.where(jax.vmap(draw)(keys).reshape(x.shape), x / (1 - self.rate), 0)
+def dense_layers(
+    x: jax.Array,
+    widths: Sequence[int],
+    dropout: float,
+    kernel_init: Callable[..., jax.Array],
+    train: bool,
+    keys: jax.Array | None,
+) -> jax.Array:
+    """Add dense1, dense2, ... to the calling module, each with ReLU and dropout."""
+    for i, width in enumerate(widths, 1):
+        x = nn.Dense(width, dtype=x.dtype, kernel_init=kernel_init, name=f"dense{i}")(x)
+        x = Dropout(dropout, name=f"dense{i}_dropout")(nn.relu(x), train=train, keys=keys)
+    return x
+
+
+def blocks(x: jax.Array) -> jax.Array:
+    """Return [images, rows, 2, columns, 2, channels], without an odd last row or column."""
+    images, height, width, channels = x.shape
+    x = lax.slice(x, (0, 0, 0, 0), (images, height // 2 * 2, width // 2 * 2, channels))
+    return x.reshape(images, height // 2, 2, width // 2, 2, channels)
 
 
 def max_pool(x: jax.Array) -> jax.Array:
     """2x2 max pooling. Its gradient is far cheaper than `nn.max_pool`'s, and is shared by ties."""
-    images, height, width, channels = x.shape
-    x = lax.slice(x, (0, 0, 0, 0), (images, height // 2 * 2, width // 2 * 2, channels))
-    return x.reshape(images, height // 2, 2, width // 2, 2, channels).max(axis=(2, 4))
+    return blocks(x).max(axis=(2, 4))
+
+
+def centre_crop(x: jax.Array, side: int) -> jax.Array:
+    """Keep the middle of square images that are larger than `side`. A side of 0 keeps all."""
+    if not 0 < side < x.shape[1]:
+        return x
+    start = (x.shape[1] - side) // 2
+    return lax.slice(x, (0, start, start, 0), (x.shape[0], start + side, start + side, x.shape[3]))
+
+
+def mix_pixels(x: jax.Array, weights: np.ndarray) -> jax.Array:
+    """Apply the matrix `weights`, [new side, old side], down and across a square map."""
+    matrix = jnp.asarray(weights, x.dtype)
+    return jnp.tensordot(jnp.tensordot(x, matrix, (1, 1)), matrix, (1, 1)).transpose(0, 2, 3, 1)
 
 
 def average_pool_to(x: jax.Array, side: int) -> jax.Array:
@@ -69,8 +106,7 @@ def average_pool_to(x: jax.Array, side: int) -> jax.Array:
     size = x.shape[1]
     cell, pixel = np.arange(side)[:, None], np.arange(size)
     inside = (pixel >= cell * size // side) & (pixel < -(-(cell + 1) * size // side))
-    weights = jnp.asarray(inside / inside.sum(axis=1, keepdims=True), x.dtype)
-    return jnp.tensordot(jnp.tensordot(x, weights, (1, 1)), weights, (1, 1)).transpose(0, 2, 3, 1)
+    return mix_pixels(x, inside / inside.sum(axis=1, keepdims=True))
 
 
 def flatten(x: jax.Array) -> jax.Array:

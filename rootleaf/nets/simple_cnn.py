@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax
 
 from rootleaf.errors import UserError
-from rootleaf.nets.classifier import Backbone, Features
-from rootleaf.nets.layers import Conv, Dropout, flatten, max_pool
+from rootleaf.nets.classifier import Backbone, Features, FirstLayer
+from rootleaf.nets.layers import Conv, Dropout, dense_layers, flatten, max_pool
 
 
 class SimpleCnn(Backbone):
@@ -25,6 +25,10 @@ class SimpleCnn(Backbone):
                 raise UserError(f"model.{name} is {getattr(self, name)}, but needs three values.")
         super().__post_init__()
 
+    @property
+    def first_layers(self) -> tuple[FirstLayer, ...]:
+        return FirstLayer(("conv1",), self.widths[0]), FirstLayer(("conv2",), self.widths[1])
+
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
         def dropout(x: jax.Array, rate: float, name: str) -> jax.Array:
@@ -36,8 +40,7 @@ class SimpleCnn(Backbone):
             # ReLU commutes with dropout and the pool, and has a quarter of the work after them.
             feature_map = nn.relu(max_pool(dropout(x, conv_rate, f"conv{i}")))
             x = dropout(feature_map, pool_rate, f"pool{i}")
-        x = flatten(x)
-        for i, width in enumerate(self.dense_widths, 1):
-            x = nn.Dense(width, dtype=x.dtype, kernel_init=self.kernel_init, name=f"dense{i}")(x)
-            x = dropout(nn.relu(x), self.dense_dropout, f"dense{i}")
+        x = dense_layers(
+            flatten(x), self.dense_widths, self.dense_dropout, self.kernel_init, train, keys
+        )
         return Features(x, feature_map)

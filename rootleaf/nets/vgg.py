@@ -5,8 +5,8 @@ from typing import ClassVar
 import flax.linen as nn
 import jax
 
-from rootleaf.nets.classifier import Backbone, Features
-from rootleaf.nets.layers import Conv, Dropout, average_pool_to, flatten, max_pool
+from rootleaf.nets.classifier import Backbone, Features, FirstLayer
+from rootleaf.nets.layers import Conv, average_pool_to, dense_layers, flatten, max_pool
 
 GROUP_CONVOLUTIONS = (2, 2, 3, 3, 3)
 
@@ -37,6 +37,10 @@ class Vgg16(Backbone):
 
     smallest_image: ClassVar[int] = 32
 
+    @property
+    def first_layers(self) -> tuple[FirstLayer, ...]:
+        return (FirstLayer(("group1", "conv1"), self.width),)
+
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
         group = self.rematerialised(Group)
@@ -45,7 +49,5 @@ class Vgg16(Backbone):
             x = group(width, convolutions, self.shortcuts, name=f"group{i + 1}")(x)
         feature_map = x
         x = flatten(average_pool_to(x, self.grid) if self.grid else x)
-        for i, width in enumerate(self.dense_widths, 1):
-            x = nn.Dense(width, dtype=x.dtype, kernel_init=self.kernel_init, name=f"dense{i}")(x)
-            x = Dropout(self.dropout, name=f"dense{i}_dropout")(nn.relu(x), train=train, keys=keys)
+        x = dense_layers(x, self.dense_widths, self.dropout, self.kernel_init, train, keys)
         return Features(x, feature_map)

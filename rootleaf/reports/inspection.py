@@ -49,7 +49,7 @@ def draw_sheet(dataset: Dataset, config: ConfigDict, path: Path) -> None:
     chosen = [train[dataset.labels[train] == i][:_SHEET_COLUMNS] for i in range(len(classes))]
     plain = dataset.read(np.concatenate(chosen))
     keys = jax.random.split(jax.random.key(config.seed), len(plain))
-    augmented = jax.jit(Augmentation(**config.augment))(keys, plain.astype(np.float32))
+    augmented = jax.jit(Augmentation(**config.augment, crop=config.image_size))(keys, plain)
     pairs = zip(plain, np.rint(augmented).astype(np.uint8), strict=True)
 
     half = _SHEET_COLUMNS * _CELL + _CAPTION

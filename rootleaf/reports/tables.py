@@ -1,5 +1,6 @@
 """Plain-text tables."""
 
+import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,31 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(aligned(*item) for item in enumerate(row)) for row in rows)
 
 
+def groups_table(group_names: Sequence[str]) -> str:
+    """Count the classes in each group, numbered as its leaf will be."""
+    sizes = sorted(collections.Counter(group_names).items())
+    rows = [[name, str(i), f"{size:,}"] for i, (name, size) in enumerate(sizes, 1)]
+    counts = [size for _, size in sizes]
+    return (
+        f"{table([['group', 'leaf', 'classes'], *rows])}\n\n"
+        f"{len(group_names):,} classes in {len(sizes):,} groups of {min(counts)} to {max(counts)}"
+    )
+
+
+def _group_lines(evaluation: "Evaluation") -> str:
+    def line(title: str, top1: float | None, top5: float | None) -> str:
+        more = "" if top5 is None else f", top-5 {top5:.2%}"
+        return "" if top1 is None else f"{title}: top-1 {top1:.2%}{more}\n"
+
+    distance = evaluation.mistake_distance
+    return (
+        line("Groups", evaluation.group_top1, None)
+        + line("Leaves, given the right group", evaluation.leaf_top1, evaluation.leaf_top5)
+        + line("Routed to one leaf", evaluation.routed_top1, evaluation.routed_top5)
+        + (f"Mistakes land {distance:.2f} edges away in the tree\n" if distance else "")
+    )
+
+
 def evaluation_table(evaluation: "Evaluation") -> str:
     scores, note = list(evaluation.per_class.items()), ""
     if len(scores) > _MOST_CLASSES:
@@ -38,6 +64,7 @@ def evaluation_table(evaluation: "Evaluation") -> str:
     top5 = "" if evaluation.top5 is None else f", top-5 {evaluation.top5:.2%}"
     return (
         f"{table([['class', 'precision', 'recall', 'F1', 'images'], *rows])}\n{note}\n"
+        f"{_group_lines(evaluation)}"
         f"{evaluation.split}: {evaluation.count:,} images, top-1 {evaluation.top1:.2%}{top5}, "
         f"loss {evaluation.loss:.4f}"
     )

@@ -6,6 +6,7 @@ and `progress` is its counters.
 
 import contextlib
 import logging
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ class Checkpoints:
         # Orbax gives a checkpoint its bare number only when it is whole.
         steps = [int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()]
         return max(steps, default=None)
+
+    def clear(self) -> None:
+        discarded = self.folder.with_name(".discarded")
+        shutil.rmtree(discarded, ignore_errors=True)
+        shutil.rmtree(self.folder.rename(discarded))  # renamed, so no part passes for the whole
 
     def save(self, state: State, model: Variables, progress: dict[str, Any]) -> None:
         step, training = int(state.step), _as_saved(state)

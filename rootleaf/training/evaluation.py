@@ -24,13 +24,13 @@ def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> j
     return outputs.logits
 
 
-def batch_size_for(input_shape: tuple[int, ...], count: int) -> int:
+def batch_size_for(input_shape: tuple[int, ...], count: int, most: int | None = None) -> int:
     """Choose a batch for inference. A CPU is fastest when the activations stay in its cache."""
     values = 3 * 2**16 if devices.on_cpu() else 3 * 2**22
     per_device = min(max(values // math.prod(input_shape), 8), 1024)
     # Powers of two, so that few sizes are ever compiled.
     enough = 1 << (-(-count // devices.count()) - 1).bit_length()
-    return min(per_device, enough) * devices.count()
+    return min(most or per_device * devices.count(), enough * devices.count())
 
 
 class BatchedFunction:
@@ -66,9 +66,30 @@ class BatchedFunction:
         yield from (collect(*item) for item in pending)
 
 
+class LogProbabilities:
+    """Runs one network, with any weights, on images that are in memory."""
+
+    def __init__(self, network: Classifier, batch_size: int | None = None) -> None:
+        self._batch_size = batch_size
+        self._run = BatchedFunction(
+            lambda variables, inputs: jax.nn.log_softmax(logits_of(network, variables, inputs))
+        )
+
+    def __call__(
+        self, variables: Variables, pixels: np.ndarray, rows: np.ndarray | None = None
+    ) -> np.ndarray:
+        """`variables` are on the devices. `rows` picks among `pixels`."""
+        rows = np.arange(len(pixels)) if rows is None else rows
+        # One image, a few, or a full batch: three sizes to compile, whatever the counts are.
+        count = next((n for n in (1, 8) if len(rows) <= 2 * n), max(len(rows), len(pixels)))
+        size = batch_size_for(pixels.shape[1:], count, self._batch_size)
+        batches = ((pixels[rows[i : i + size]],) for i in range(0, len(rows), size))
+        return np.concatenate(list(self._run(variables, batches, size)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Scores are fractions. `top5` is None with five classes or fewer."""
+    """Scores are fractions. One that has no meaning is None, as top-5 is with five classes."""
 
     split: str
     count: int
@@ -76,6 +97,12 @@ class Evaluation:
     top5: float | None
     loss: float
     per_class: dict[str, dict[str, float]]  # precision, recall, f1 and count, by class name
+    group_top1: float | None = None  # the likeliest group is the right one
+    mistake_distance: float | None = None  # the mean number of edges between wrong and right
+    routed_top1: float | None = None  # using only the leaf of the likeliest group
+    routed_top5: float | None = None
+    leaf_top1: float | None = None  # using the leaf of the right group
+    leaf_top5: float | None = None
 
 
 def per_class_scores(
@@ -97,34 +124,54 @@ def per_class_scores(
     }
 
 
+def summarise(
+    dataset: Dataset, split: str, losses: np.ndarray, best: np.ndarray, groups: np.ndarray
+) -> Evaluation:
+    """Score each image's loss, its five likeliest labels and its likeliest group."""
+    labels, predicted = dataset.labels[dataset.splits[split]], best[:, 0]
+    evaluation = Evaluation(
+        split,
+        len(losses),
+        float(np.mean(predicted == labels)),
+        float(np.mean((best == labels[:, None]).any(1))) if len(dataset.classes) > 5 else None,
+        float(losses.mean(dtype=np.float64)),
+        per_class_scores(dataset.classes, labels, predicted),
+    )
+    if (taxonomy := dataset.taxonomy) is None:
+        return evaluation
+    return dataclasses.replace(
+        evaluation,
+        group_top1=float(np.mean(groups == taxonomy.group_of[labels])),
+        mistake_distance=taxonomy.mistake_distance(dataset.classes, labels, predicted),
+    )
+
+
+def group_numbers(dataset: Dataset, outputs: int) -> np.ndarray:
+    """Return the group of each of a network's outputs. With no taxonomy, there is one group."""
+    return dataset.taxonomy.group_of if dataset.taxonomy else np.zeros(outputs, np.int32)
+
+
 class Evaluator:
     def __init__(self, network: Classifier, batch_size: int | None = None) -> None:
-        def score(variables: Variables, inputs: jax.Array, labels: jax.Array) -> Any:
-            logits = logits_of(network, variables, inputs)
+        def score(given: Any, inputs: jax.Array, labels: jax.Array) -> Any:
+            logits = logits_of(network, given["variables"], inputs)
             _, best = jax.lax.top_k(logits, min(5, network.classes))
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-            return losses, best[:, 0], jnp.any(best == labels[:, None], axis=1)
+            by_group = jnp.zeros_like(logits).at[:, given["group_of"]].add(jax.nn.softmax(logits))
+            return losses, best, by_group.argmax(-1)
 
         self._score, self._batch_size = BatchedFunction(score), batch_size
+        self._outputs = network.classes
 
     def __call__(self, variables: Variables, dataset: Dataset, split: str) -> Evaluation:
         rows = dataset.splits[split]
-        size = self._batch_size or batch_size_for(dataset.input_shape, len(rows))
-        size = min(size, len(rows))
+        size = batch_size_for(dataset.input_shape, len(rows), self._batch_size)
         pieces = (rows[start : start + size] for start in range(0, len(rows), size))
         batches = ((dataset.read(piece), dataset.labels[piece]) for piece in pieces)
+        given = {"variables": variables, "group_of": group_numbers(dataset, self._outputs)}
         results = []
         with console.progress(f"Scoring {split}", len(rows), "images") as advance:
-            for result in self._score(devices.replicate(variables), batches, size):
+            for result in self._score(devices.replicate(given), batches, size):
                 results.append(result)
                 advance(len(result[0]))
-        losses, predicted, in_top5 = map(np.concatenate, zip(*results, strict=True))
-        labels = dataset.labels[rows]
-        return Evaluation(
-            split,
-            len(losses),
-            float(np.mean(predicted == labels)),
-            float(in_top5.mean()) if len(dataset.classes) > 5 else None,
-            float(losses.mean(dtype=np.float64)),
-            per_class_scores(dataset.classes, labels, predicted),
-        )
+        return summarise(dataset, split, *map(np.concatenate, zip(*results, strict=True)))

@@ -20,6 +20,7 @@ from rootleaf.training import devices
 from rootleaf.training.evaluation import BatchedFunction, batch_size_for
 
 _PIECE_ROWS = 2048
+_MEAN_IMAGES = 100
 
 
 def _cache_path(backbone: Variables, dataset: Dataset, settings: str) -> Path:
@@ -37,11 +38,11 @@ def embed(
     """Return `dataset` with each image replaced by its embedding, which is cached on disk."""
 
     def embedding(variables: Variables, images: jax.Array) -> jax.Array:
-        own = {kind: tree.get("backbone", {}) for kind, tree in variables.items()}
         x = scale(images, variables["scaling"])
-        return network.backbone.apply(own, x, train=False)[0]
+        return network.apply(variables, x, train=False, method="features")[0]
 
-    path = _cache_path(backbone, dataset, f"{config.model.to_dict()} {decoder_for(config)}")
+    settings = f"{config.model.to_dict()} {decoder_for(config)} {config.image_size}"
+    path = _cache_path(backbone, dataset, settings)
     rows = np.arange(len(dataset.samples))
     _, width = jax.eval_shape(embedding, backbone, dataset.read(rows[:1])).shape
     if not path.exists() or path.stat().st_size != 4 * width * len(rows):
@@ -58,6 +59,15 @@ def embed(
                 file.write(result.tobytes())
                 advance(len(result))
     return dataclasses.replace(dataset, read=RowFile(path, (width,), np.float32).read)
+
+
+def some_of_each_class(dataset: Dataset) -> Dataset:
+    """Keep enough training images to find each class's mean embedding."""
+    rows = dataset.splits[TRAIN]
+    rows = rows[np.argsort(dataset.labels[rows], kind="stable")]
+    labels = dataset.labels[rows]
+    places = np.arange(len(rows)) - np.searchsorted(labels, labels)
+    return dataset.subset(np.sort(rows[places < _MEAN_IMAGES]))
 
 
 def nearest_mean_head(embedded: Dataset) -> dict[str, np.ndarray]:
@@ -87,9 +97,13 @@ def nearest_mean_head(embedded: Dataset) -> dict[str, np.ndarray]:
     return {"kernel": gain * kernel, "bias": gain * bias}
 
 
-def attach_head(backbone: Variables, trained: Variables) -> Variables:
-    """Put a head trained on scaled embeddings on its backbone, with that scaling folded in."""
-    head, scaling = jax.device_get((trained["params"]["head"], trained["scaling"]))
-    kernel = head["kernel"] / scaling["std"]
-    folded = {"kernel": kernel, "bias": head["bias"] - scaling["mean"] @ kernel}
-    return backbone | {"params": backbone["params"] | {"head": folded}}
+def attach_heads(backbone: Variables, trained: Variables) -> Variables:
+    """Put heads trained on scaled embeddings on their backbone, with that scaling folded in."""
+    heads, scaling = jax.device_get((trained["params"], trained["scaling"]))
+
+    def folded(head: Variables) -> Variables:
+        kernel = head["kernel"] / scaling["std"]
+        return {"kernel": kernel, "bias": head["bias"] - scaling["mean"] @ kernel}
+
+    params = backbone["params"] | {name: folded(head) for name, head in heads.items()}
+    return backbone | {"params": params}

@@ -1,10 +1,7 @@
 """The training loop: dispatch steps, log, evaluate and save."""
 
 import collections
-import contextlib
 import dataclasses
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -16,32 +13,10 @@ from rootleaf.errors import Interrupted
 from rootleaf.input_pipeline.batching import Block, Feed
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.metrics_log import MetricsLog, Tally
+from rootleaf.training.signals import deferred_signals
 from rootleaf.training.step import History, Learner, Orders, State
 
 _DISPATCH_SECONDS = 1.0  # long enough to hide a dispatch, short enough to answer Ctrl-C
-
-
-@contextlib.contextmanager
-def _deferred_signals() -> Iterator[list[int]]:
-    """Collect the first Ctrl-C or SIGTERM, so the loop can save. A second one acts at once."""
-    caught: list[int] = []
-    on_main = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def note(number: int, _: object) -> None:
-        caught.append(number)
-        restore()
-
-    for number in usual:
-        signal.signal(number, note)
-    try:
-        yield caught
-    finally:
-        restore()
 
 
 @dataclasses.dataclass
@@ -69,26 +44,18 @@ class Loop:
             paced = int(steps * _DISPATCH_SECONDS / (now - self._settled_at))
             self._dispatch_steps = min(max(paced, 1), 4 * self._dispatch_steps, layout.block_steps)
             self._settled_at = now
-            if log.tally.step == point and point % layout.steps_per_epoch:
+            if log.tally.step == point and point % self.feed.steps_per_epoch:
                 log.write_point()
             note = "{images_per_second:,.0f} images/s, loss {loss:.3f}"
             advance(steps, note.format_map(log.last) if log.last else "")
 
     def _dispatches(self, step: int, stop: int) -> Iterator[tuple[Block, int]]:
         """Yield blocks and step counts from `step` to `stop`, never crossing a log point."""
-        layout = self.learner.layout
-        while step < stop:
-            epoch, into = divmod(step, layout.steps_per_epoch)
-            start = step - into
-            end = min(stop, start + layout.steps_per_epoch)
-            numbers = range(into // layout.block_steps, -(-(end - start) // layout.block_steps))
-            for number, block in zip(numbers, self.feed.blocks(epoch, numbers), strict=True):
-                block_end = min(end, start + (number + 1) * layout.block_steps)
-                while step < block_end:
-                    count = min(block_end, self.log.next_point(step)) - step
-                    count = min(count, self._dispatch_steps)
-                    yield block, count
-                    step += count
+        for block, end in self.feed.spans(step, stop):
+            while step < end:
+                count = min(min(end, self.log.next_point(step)) - step, self._dispatch_steps)
+                yield block, count
+                step += count
 
     def _end_epoch(self, state: State) -> None:
         held_out = self.evaluate(state)
@@ -101,9 +68,9 @@ class Loop:
     def run(self, state: State, stop: int) -> State:
         """Train until step `stop`, and save there."""
         step, saved_at = self.log.tally.step, time.monotonic()
-        per_epoch = self.learner.layout.steps_per_epoch
+        per_epoch = self.feed.steps_per_epoch
         with (
-            _deferred_signals() as signals,
+            deferred_signals() as signals,
             console.progress("Training", stop, "steps", done=step) as advance,
         ):
             for block, count in self._dispatches(step, stop):
@@ -123,10 +90,9 @@ class Loop:
                 if saving:
                     self.save(state, self.log.tally)
                     saved_at = time.monotonic()
-                    if signals and step < stop:
-                        message = f"Saved at step {step:,}. Repeat the command to continue."
-                        raise Interrupted(message, signals[0])
-        if self.log.tally.last_point < stop:
-            # After the checkpoint, so that a continued run drops this point.
-            self.log.write_point()
+                    if step == stop and self.log.tally.last_point < stop:
+                        # After the checkpoint, so that a continued run drops this point.
+                        self.log.write_point()
+                    if signals:
+                        raise Interrupted(step, signals[0])
         return state

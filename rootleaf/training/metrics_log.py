@@ -5,11 +5,11 @@ import json
 import math
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from rootleaf.errors import UserError
-from rootleaf.input_pipeline.batching import Layout
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.step import History
 
@@ -26,21 +26,36 @@ class Tally:
     epoch_loss: float = 0.0
     epoch_correct: float = 0.0
     lines: int = 0
+    micro_batches: int = 1  # with BatchNorm, this is part of the run
+    cut_short: str = ""  # as in the `Start` that it began from
+
+
+def open_after(path: Path, lines: int) -> BinaryIO:
+    """Open a log to append, dropping what followed its checkpoint: those steps are taken again."""
+    file = path.open("a+b")
+    file.seek(0)
+    file.truncate(sum(len(file.readline()) for _ in range(lines)))
+    return file
 
 
 class MetricsLog:
     def __init__(
-        self, path: Path, curves: Path, tally: Tally, layout: Layout, every_steps: int
+        self,
+        path: Path,
+        curves: Path,
+        tally: Tally,
+        *,
+        batch_size: int,
+        steps_per_epoch: int,
+        every_steps: int,
     ) -> None:
         from tensorboardX import SummaryWriter
 
-        self.tally, self._layout, self._every = tally, layout, every_steps
+        self.tally, self._every = tally, every_steps
+        self._batch_size, self._per_epoch = batch_size, steps_per_epoch
         self._rate = 0.0
         self.last: dict[str, float] = {}
-        # Drop what was logged after the checkpoint: those steps are about to be taken again.
-        self._file = path.open("a+b")
-        self._file.seek(0)
-        self._file.truncate(sum(len(self._file.readline()) for _ in range(tally.lines)))
+        self._file = open_after(path, tally.lines)
         self._curves = SummaryWriter(str(curves), purge_step=tally.last_point + 1)
         self._timed_from = time.perf_counter(), tally.step
 
@@ -50,7 +65,7 @@ class MetricsLog:
 
     def next_point(self, step: int) -> int:
         """Return the first step after `step` that is logged."""
-        periodic = ((step // n + 1) * n for n in (self._every, self._layout.steps_per_epoch))
+        periodic = ((step // n + 1) * n for n in (self._every, self._per_epoch))
         return min(*periodic, *(point for point in _EARLY_POINTS if point > step))
 
     def add(self, history: History, steps: int) -> None:
@@ -67,17 +82,17 @@ class MetricsLog:
             tally.epoch_correct += correct
 
     def write_point(self, held_out: Evaluation | None = None) -> dict[str, float]:
-        tally, layout, now = self.tally, self._layout, time.perf_counter()
+        tally, now = self.tally, time.perf_counter()
         then, first_step = self._timed_from
         point = {
             "step": tally.step,
-            "epoch": tally.step / layout.steps_per_epoch,
-            "loss": tally.loss_since_point / ((tally.step - tally.last_point) * layout.batch_size),
+            "epoch": tally.step / self._per_epoch,
+            "loss": tally.loss_since_point / ((tally.step - tally.last_point) * self._batch_size),
             "learning_rate": self._rate,
-            "images_per_second": (tally.step - first_step) * layout.batch_size / (now - then),
+            "images_per_second": (tally.step - first_step) * self._batch_size / (now - then),
         }
-        if tally.step % layout.steps_per_epoch == 0:
-            images = layout.steps_per_epoch * layout.batch_size
+        if tally.step % self._per_epoch == 0:
+            images = self._per_epoch * self._batch_size
             point["train_loss"] = tally.epoch_loss / images
             point["train_accuracy"] = tally.epoch_correct / images
             tally.epoch_loss = tally.epoch_correct = 0.0

@@ -1,35 +1,51 @@
 """Schedules, optimisers and the max-norm constraint."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from rootleaf.nets.classifier import FROZEN
+
 _KERAS_EPSILON = 1e-7
 
 
-def make_schedule(config: ConfigDict, steps_per_epoch: int) -> optax.Schedule:
+class Pace(NamedTuple):
+    """How long and how fast one network trains. They may be traced, so leaves share a program."""
+
+    steps_per_epoch: Any
+    epochs: Any
+    learning_rate: Any
+
+
+def make_schedule(schedule: ConfigDict, pace: Pace) -> optax.Schedule:
     """Return the learning rate as a function of the number of steps already taken."""
-    rate, schedule = config.optimizer.learning_rate, config.schedule
-    main = optax.constant_schedule(rate)
-    if schedule.kind == "steps":
-        rates = [optax.constant_schedule(rate * f) for f in (1, *schedule.step_factors)]
-        starts = [round(epoch * steps_per_epoch) for epoch in schedule.step_epochs]
-        main = optax.join_schedules(rates, starts)
-    elif schedule.kind == "cosine":
-        main = optax.cosine_decay_schedule(rate, config.epochs * steps_per_epoch)
-    warmup_steps = max(schedule.warmup_epochs * steps_per_epoch, 1)
+    steps_per_epoch, epochs, rate = pace
+
+    def main(step: Any) -> Any:
+        if schedule.kind == "cosine":
+            return optax.cosine_decay_schedule(rate, 1)(step / (epochs * steps_per_epoch))
+        factors = (1, *schedule.step_factors) if schedule.kind == "steps" else (1,)
+        rates = [optax.constant_schedule(rate * factor) for factor in factors]
+        starts: Any = [jnp.round(epoch * steps_per_epoch) for epoch in schedule.step_epochs]
+        return optax.join_schedules(rates, starts)(step)
+
+    warmup_steps = jnp.maximum(schedule.warmup_epochs * steps_per_epoch, 1)
     return lambda step: main(step) * jnp.minimum((step + 1) / warmup_steps, 1)
 
 
-def _convolution_kernels(params: Any) -> Any:
-    return jax.tree.map(lambda value: value.ndim == 4, params)
+def _kernels(params: Any, dense: bool = False) -> Any:
+    """Mark the convolution kernels that are trained, and perhaps the dense ones."""
+
+    def marked(path: Any, value: jax.Array) -> bool:
+        return value.ndim >= (2 if dense else 4) and all(step.key != FROZEN for step in path)
+
+    return jax.tree.map_with_path(marked, params)
 
 
-def make_optimizer(config: ConfigDict, steps_per_epoch: int) -> optax.GradientTransformation:
-    settings = config.optimizer
+def make_optimizer(settings: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
     if settings.name == "adam":
         direction = optax.scale_by_adam(b1=settings.momentum, eps=_KERAS_EPSILON)
     else:
@@ -38,9 +54,9 @@ def make_optimizer(config: ConfigDict, steps_per_epoch: int) -> optax.GradientTr
     # The places in this chain are part of the checkpoint format.
     return optax.chain(
         # Before Adam, as a penalty in the loss would be. After it, this would be AdamW.
-        optax.add_decayed_weights(2 * settings.l2, _convolution_kernels),
+        optax.add_decayed_weights(2 * settings.l2, lambda tree: _kernels(tree, settings.l2_dense)),
         direction,
-        optax.scale_by_learning_rate(make_schedule(config, steps_per_epoch)),
+        optax.scale_by_learning_rate(schedule),
         optax.masked(
             optax.scale(settings.backbone_rate_factor),
             lambda params: {part: part == "backbone" for part in params},
@@ -57,4 +73,4 @@ def constrain(params: Any, max_norm: float, per_filter: bool) -> Any:
         norm = jnp.sqrt(jnp.sum(kernel**2, (0, 1, 2) if per_filter else 0, keepdims=True))
         return kernel * (jnp.minimum(norm, max_norm) / (norm + _KERAS_EPSILON))
 
-    return jax.tree.map(bound, params, _convolution_kernels(params))
+    return jax.tree.map(bound, params, _kernels(params))

@@ -6,22 +6,19 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
-import shutil
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import filelock
 from ml_collections import ConfigDict
 
-from rootleaf import nets
 from rootleaf.configs._loading import flatten
-from rootleaf.errors import UserError
+from rootleaf.errors import UserError, some
 from rootleaf.files import PathLike, unescape_cell, write_csv, write_json
 from rootleaf.input_pipeline.dataset import Dataset, Placed, decoder_for
+from rootleaf.input_pipeline.groups import Taxonomy
 from rootleaf.nets.classifier import Classifier
-from rootleaf.training.checkpoints import Checkpoints
 from rootleaf.training.evaluation import Evaluation
+from rootleaf.training.model_folder import ELSEWHERE, ModelFolder
+from rootleaf.training.networks import main_network
 
 FORMAT_VERSION = 1
 
@@ -30,6 +27,9 @@ _FREE_FIELDS = {
     "max_steps",
     "data",
     "data_hint",
+    "levels",
+    "groups",
+    "pretrain.data",
     "log_every_steps",
     "checkpoint_every_seconds",
     "residence",
@@ -37,7 +37,6 @@ _FREE_FIELDS = {
     "memory_limit_gb",
 }
 _PACKAGES = ("rootleaf", "jax", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
-_ELSEWHERE = "Nothing was changed. To start a new run, give another --workdir."
 
 
 def _plain(config: ConfigDict) -> dict[str, Any]:
@@ -52,22 +51,25 @@ class Record:
     classes: list[str]
     source: str
     fingerprint: str
-    micro_batches: int
+    taxonomy: Taxonomy | None
 
     @property
     def network(self) -> Classifier:
-        return nets.build(self.config.model, len(self.classes))
+        return main_network(self.config, len(self.classes), self.taxonomy)
 
 
-class RunFolder:
+class RunFolder(ModelFolder):
+    """It is also the folder of the run's only network, or of its root."""
+
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.checkpoints = Checkpoints(self.path / "state")
-        self.metrics = self.path / "metrics.jsonl"
-        self.curves = self.path / "tensorboard"
+        super().__init__(path)
+        self.leaves, self.pretraining = self.path / "leaves", self.path / "pretrain"
         self._record = self.path / "run.json"
         self._split = self.path / "split.csv"
         self._evaluation = self.path / "eval.json"
+
+    def leaf(self, group: int) -> ModelFolder:
+        return ModelFolder(self.leaves / str(group + 1))
 
     def read(self) -> Record:
         if not self._record.is_file():
@@ -85,7 +87,7 @@ class RunFolder:
                 content["classes"],
                 content["data"]["source"],
                 content["data"]["fingerprint"],
-                content["micro_batches"],
+                Taxonomy(**content["taxonomy"]) if content["taxonomy"] else None,
             )
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._record} is damaged, or is not ours: {error}") from error
@@ -96,43 +98,25 @@ class RunFolder:
             record = self.read()
             # A start that failed before its first step, say for memory, left nothing to protect.
             stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
-            return record if stepped or self.checkpoints.latest_step() else None
+            staged = self.leaves.exists() or any(self.pretraining.glob("*/*/state/*"))
+            return record if stepped or staged or self.checkpoints.latest_step() else None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, but {self.path} is a file.")
         ours = (self.checkpoints.folder, self.metrics, self.curves, self._split, self._evaluation)
-        if clashes := [path.name for path in ours if path.exists()]:
-            raise UserError(f"{self.path} holds {clashes[0]}, but no run.json. {_ELSEWHERE}")
+        if clashes := [p.name for p in (*ours, self.leaves, self.pretraining) if p.exists()]:
+            raise UserError(f"{self.path} holds {clashes[0]}, but no run.json. {ELSEWHERE}")
         return None
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Hold the folder for one training process. This also shows that it can be written."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        is_new = not self.path.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise UserError(f"Another process is training in {self.path}. {_ELSEWHERE}") from error
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Give another --workdir."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
-            if is_new and {path.name for path in self.path.glob("*")} <= {".lock"}:
-                shutil.rmtree(self.path, ignore_errors=True)  # the run never began
 
     def refuse(self, differences: list[str], hint: str = "") -> None:
         if differences:
             lines = "".join(f"  {line}\n" for line in differences)
-            raise UserError(f"{self.path} holds a different run:\n{lines}{hint}{_ELSEWHERE}")
+            raise UserError(f"{self.path} holds a different run:\n{lines}{hint}{ELSEWHERE}")
 
     def check_config(self, earlier: Record, config: ConfigDict) -> None:
         old, new = flatten(_plain(earlier.config)), flatten(_plain(config))
-        free = _FREE_FIELDS | ({"epochs"} if config.schedule.kind == "constant" else set())
+        free = _FREE_FIELDS | (
+            {"epochs", "leaves.epochs"} if config.schedule.kind == "constant" else set()
+        )
         changed = [k for k in sorted((old.keys() | new.keys()) - free) if old.get(k) != new.get(k)]
         self.refuse(
             [f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed],
@@ -158,8 +142,14 @@ class RunFolder:
             self.refuse(
                 [f"the data has changed: {change}"], hint * (earlier.source != dataset.source)
             )
+        config = earlier.config
+        learns_groups = config.hierarchy.kind != "flat" or config.hierarchy.group_loss
+        if learns_groups and earlier.taxonomy and dataset.taxonomy:
+            then, now = earlier.taxonomy.group_names, dataset.taxonomy.group_names
+            moved = [name for name, a, b in zip(dataset.classes, then, now, strict=True) if a != b]
+            self.refuse([f"these classes have changed group: {some(moved)}"] * bool(moved))
 
-    def write(self, recipe: str, config: ConfigDict, dataset: Dataset, micro_batches: int) -> None:
+    def write(self, recipe: str, config: ConfigDict, dataset: Dataset) -> None:
         versions = {"python": platform.python_version()}
         for package in _PACKAGES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -170,14 +160,14 @@ class RunFolder:
             "config": _plain(config),
             "classes": dataset.classes,
             "preprocessing": dataclasses.asdict(decoder_for(config))
-            | {"scaling": config.preprocess.scaling},
+            | {"centre_crop": config.image_size, "scaling": config.preprocess.scaling},
             "data": {
                 "source": dataset.source,
                 "fingerprint": dataset.fingerprint(),
                 "counts": {split: len(rows) for split, rows in dataset.splits.items()},
                 "skipped": [skipped._asdict() for skipped in dataset.skipped],
             },
-            "micro_batches": micro_batches,
+            "taxonomy": dataset.taxonomy and dataclasses.asdict(dataset.taxonomy),
             "versions": versions,
         }
         write_json(self._record, content)

@@ -15,7 +15,7 @@ from rootleaf.input_pipeline.batching import Block, Layout
 from rootleaf.input_pipeline.scaling import Scaling, scale
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.training import devices
-from rootleaf.training.optimizer import constrain, make_optimizer, make_schedule
+from rootleaf.training.optimizer import Pace, constrain, make_optimizer, make_schedule
 
 
 class State(NamedTuple):
@@ -32,6 +32,8 @@ class Orders(NamedTuple):
     key: jax.Array
     scaling: Scaling
     class_weights: Any
+    group_of: Any  # each class's group
+    pace: Pace
 
 
 class Sums(NamedTuple):
@@ -60,13 +62,17 @@ class Learner:
     augmentation: Augmentation
     dtype: jnp.dtype
 
-    @functools.cached_property
-    def optimizer(self) -> optax.GradientTransformation:
-        return make_optimizer(self.config, self.layout.steps_per_epoch)
-
     def first_state(self, variables: Variables) -> State:
         params, stats = variables["params"], variables.get("batch_stats", {})
-        return State(jnp.zeros((), jnp.int32), params, stats, self.optimizer.init(params))
+        optimizer = make_optimizer(self.config.optimizer, optax.constant_schedule(0))
+        return State(jnp.zeros((), jnp.int32), params, stats, optimizer.init(params))
+
+    def _losses(self, logits: jax.Array, labels: jax.Array, group_of: jax.Array) -> jax.Array:
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        if weight := self.config.hierarchy.group_loss:
+            own_group = jax.nn.logsumexp(logits, -1, where=group_of == group_of[labels, None])
+            losses += weight * (jax.nn.logsumexp(logits, -1) - own_group)
+        return jnp.asarray(losses)
 
     def _forward(
         self, params: Any, stats: Any, x: jax.Array, keys: jax.Array
@@ -87,10 +93,10 @@ class Learner:
 
         def objective(params: Any, part: Block, positions: jax.Array) -> tuple[jax.Array, Any]:
             keys = jax.vmap(lambda i: jax.random.split(jax.random.fold_in(step_key, i)))(positions)
-            x = scale(part.inputs.reshape(-1, *self.input_shape), orders.scaling)
-            x = self.augmentation(keys[:, 0], x)
+            x = part.inputs.reshape(-1, *self.input_shape)
+            x = self.augmentation(keys[:, 0], x, lambda x: scale(x, orders.scaling))
             logits, stats = self._forward(params, state.batch_stats, x, keys[:, 1])
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, part.labels)
+            losses = self._losses(logits, part.labels, orders.group_of)
             loss = jnp.sum(losses * orders.class_weights[part.labels])
             sums = Sums(loss, jnp.sum(logits.argmax(-1) == part.labels, dtype=jnp.float32))
             return loss / self.layout.batch_size, (stats, sums)
@@ -113,12 +119,12 @@ class Learner:
 
     def _step(self, state: State, orders: Orders, batch: Block) -> tuple[State, History]:
         grads, stats, sums = self.gradients(state, orders, batch)
-        updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
-        settings = self.config.optimizer
+        settings, schedule = self.config.optimizer, make_schedule(self.config.schedule, orders.pace)
+        update = make_optimizer(settings, schedule).update
+        updates, optimizer = update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         params = constrain(params, settings.max_norm, settings.max_norm_per_filter)
-        rate = make_schedule(self.config, self.layout.steps_per_epoch)(state.step)
-        return State(state.step + 1, params, stats, optimizer), History(*sums, rate)
+        return State(state.step + 1, params, stats, optimizer), History(*sums, schedule(state.step))
 
     @functools.cached_property
     def run_steps(self) -> Any:
@@ -133,7 +139,7 @@ class Learner:
         def run(state: State, orders: Orders, block: Block) -> tuple[State, History]:
             def body(i: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
                 state, history = carry
-                slot = state.step % layout.steps_per_epoch % layout.block_steps
+                slot = state.step % orders.pace.steps_per_epoch % layout.block_steps
                 state, entry = self._step(state, orders, Block(*(part[slot] for part in block)))
                 return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, entry)
 

@@ -1,0 +1,58 @@
+"""Images to learn from without labels."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from rootleaf import console
+from rootleaf.errors import UserError
+from rootleaf.input_pipeline import cifar
+from rootleaf.input_pipeline.dataset import Dataset, Placed, decode_listing
+from rootleaf.input_pipeline.listing import TRAIN, Listing, Sample
+from rootleaf.input_pipeline.sources import list_source
+from rootleaf.input_pipeline.walking import file_stamp, walk
+
+
+def _list(source: str) -> Listing:
+    path = Path(source)
+    if not path.is_dir() or cifar.find_folder(path):
+        listing = list_source(source, 1)
+        return listing.subset([i for i, s in enumerate(listing.samples) if s.split in ("", TRAIN)])
+    files = list(walk(path)[0].all_images())
+    samples = [Sample(str(file.relative_to(path)), "", "", file_stamp(file)) for file in files]
+    return Listing(samples, files.__getitem__)
+
+
+def _load(source: str, config: ConfigDict, labelled: Dataset) -> Dataset:
+    listing = _list(source)
+    entries, read = decode_listing(listing, config)
+    pairs = list(zip(listing.samples, entries, strict=True))
+    if problems := [f"{sample.name}: {entry.problem}" for sample, entry in pairs if entry.problem]:
+        console.warn(f"Skipped {len(problems):,} of the files in {source}:", problems)
+    rows = {entry.digest: i for i, entry in enumerate(entries) if not entry.problem}
+    if held_out := rows.keys() & {s.digest for s in labelled.samples if s.split != TRAIN}:
+        console.say(f"{len(held_out):,} images in {source} are held out, so are not pretrained on.")
+    digests = sorted(rows.keys() - held_out)
+    if not digests:
+        raise UserError(f"pretrain.data is {source}, which has no image to learn from.")
+    listed = np.array([rows[digest] for digest in digests])
+    return Dataset(
+        source,
+        [],
+        [Placed(listing.samples[rows[digest]].name, "", TRAIN, "", digest) for digest in digests],
+        np.zeros(len(digests), np.int32),
+        {TRAIN: np.arange(len(digests), dtype=np.int32)},
+        lambda numbers: read(listed[numbers]),
+        [],
+    )
+
+
+def load_unlabelled(config: ConfigDict, labelled: Dataset) -> Dataset:
+    """Return `pretrain.data`, or else the training split, up to `pretrain.max_images`."""
+    settings = config.pretrain
+    dataset = _load(settings.data, config, labelled) if settings.data else labelled
+    # Samples are in the order of their hashes, so the first are a fair draw.
+    chosen = dataset.subset(dataset.splits[TRAIN][: settings.max_images])
+    return dataclasses.replace(chosen, taxonomy=None)

@@ -1,0 +1,1 @@
+"""Learning first filters without labels, as convolutional RBMs (Lee et al., 2009)."""

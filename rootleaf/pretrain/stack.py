@@ -1,0 +1,196 @@
+"""Training CRBMs one upon another, and handing their filters to a network."""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+from jax import lax
+from ml_collections import ConfigDict
+
+from rootleaf import console
+from rootleaf.errors import Interrupted, UserError
+from rootleaf.files import replacing
+from rootleaf.input_pipeline.batching import PRETRAIN, Block, Feed, Layout, stream_key
+from rootleaf.input_pipeline.dataset import Dataset
+from rootleaf.input_pipeline.listing import TRAIN
+from rootleaf.input_pipeline.scaling import Scaling, scale
+from rootleaf.input_pipeline.unlabelled import load_unlabelled
+from rootleaf.nets.cdbn import whiten
+from rootleaf.nets.classifier import FROZEN, Classifier, FirstLayer, Variables
+from rootleaf.nets.layers import centre_crop
+from rootleaf.pretrain.crbm import Crbm, Penalties, Watched, Weights
+from rootleaf.pretrain.pictures import draw_filters
+from rootleaf.training.fitting import Start
+from rootleaf.training.metrics_log import open_after
+from rootleaf.training.model_folder import ModelFolder
+from rootleaf.training.signals import deferred_signals
+from rootleaf.training.step import State
+
+_BLOCK_VALUES = 1_500_000  # of input, in one dispatch
+
+
+def hand_over(layers: Sequence[FirstLayer], stack: Sequence[Weights]) -> Variables:
+    """Return the stack as a backbone's first parameters.
+
+    For ReLUs, each kernel is brought to He's variance, and the biases are left at zero: a sparse
+    layer's are so negative that they would silence it.
+    """
+    flat = {}
+    for layer, (kernel, bias, _) in zip(layers, stack, strict=True):
+        path = "params", "backbone", *layer.path
+        if FROZEN in layer.path:
+            flat[*path, "kernel"], flat[*path, "bias"] = kernel, bias
+        else:
+            wanted = 2 / math.prod(kernel.shape[:-1])
+            flat[*path, "kernel"] = kernel * np.sqrt(wanted / np.mean(np.square(kernel)))
+    return traverse_util.unflatten_dict(flat)
+
+
+class Pretraining:
+    """Calling it trains what is not yet trained, on one device, and returns the filters."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        network: Classifier,
+        labelled: Dataset,
+        scaling: Scaling,
+        path: Path,
+    ) -> None:
+        layers = network.backbone.first_layers
+        if not layers:
+            raise UserError(
+                f"A {type(network.backbone).__name__} has no layer that a CRBM can pretrain. "
+                "Choose another network, or empty pretrain.targets."
+            )
+        self._layers = layers if FROZEN in layers[0].path else layers[: config.pretrain.layers]
+        self._crbms = [Crbm(layer, gaussian=not i) for i, layer in enumerate(self._layers)]
+        self._config, self._labelled, self._scaling, self._path = config, labelled, scaling, path
+
+    @functools.cached_property
+    def _data(self) -> Dataset:
+        return load_unlabelled(self._config, self._labelled)
+
+    def _visible(self, below: Sequence[Weights], pixels: jax.Array) -> jax.Array:
+        x = scale(pixels.reshape(-1, *self._data.input_shape), self._scaling)
+        x = whiten(centre_crop(x, self._config.image_size))
+        for crbm, weights in zip(self._crbms, below, strict=False):
+            x = crbm.pooled(weights, x)
+        return x
+
+    def _program(self, depth: int, per_epoch: int) -> Callable[..., tuple[State, Watched]]:
+        """Return a function that steps through a block up to `end`, and sums what it watches."""
+        settings = self._config.pretrain
+        penalties = Penalties(settings.sparsity[depth], settings.sparsity_gain, settings.l2[depth])
+        key = jax.random.fold_in(stream_key(self._config.seed, PRETRAIN), depth)
+
+        def run(state: State, sums: Watched, below: Any, block: Block, end: int) -> Any:
+            def body(_: Any, carry: tuple[State, Watched]) -> tuple[State, Watched]:
+                state, sums = carry
+                epoch, into = jnp.divmod(state.step, per_epoch)
+                visible = self._visible(below, block.inputs[0, into % block.inputs.shape[1]])
+                momentum = jnp.where(epoch < settings.momentum_epoch, *settings.momentum)
+                step_key = jax.random.fold_in(key, state.step + 1)
+                state, watched = self._crbms[depth].step(
+                    state, step_key, visible, momentum, penalties
+                )
+                return state, jax.tree.map(jnp.add, sums, watched)
+
+            return lax.fori_loop(state.step, end, body, (state, sums))
+
+        return jax.jit(run)
+
+    def _first_state(self, depth: int) -> State:
+        key = jax.random.fold_in(stream_key(self._config.seed, PRETRAIN), depth)
+        channels = self._layers[depth - 1].features if depth else 3
+        rate = self._config.pretrain.learning_rate
+        return self._crbms[depth].first_state(jax.random.fold_in(key, 0), channels, rate)
+
+    def _train(
+        self, folder: ModelFolder, below: list[Weights], state: State, progress: dict[str, Any]
+    ) -> State:
+        config, depth, step = self._config, len(below), int(state.step)
+        size, rows = config.pretrain.batch_size, self._data.splits[TRAIN]
+        if progress.setdefault("data", self._data.fingerprint()) != self._data.fingerprint():
+            raise UserError(f"The images that {folder.path} was learning from have changed.")
+        values = size * math.prod(self._data.input_shape)
+        layout = Layout(size, block_steps=min(max(_BLOCK_VALUES // values, 1), 50))
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("one",))
+        feed = Feed(self._data, layout, config.seed, mesh, resident=False)
+        per_epoch = feed.steps_per_epoch
+        progress["end"] = config.pretrain.epochs * per_epoch
+        stop = min(progress["end"], config.max_steps or progress["end"])
+        program, sums = self._program(depth, per_epoch), Watched(*np.float32(progress["sums"]))
+        state, sums = jax.device_put((state, sums), jax.NamedSharding(mesh, jax.P()))
+        console.say(f"Pretraining layer {depth + 1} on {len(rows):,} images, from step {step:,}")
+
+        saved_at = time.monotonic()
+        with (
+            deferred_signals() as signals,
+            console.progress("Pretraining", stop, "steps", done=step) as advance,
+            open_after(folder.metrics, step // per_epoch) as log,
+        ):
+            for block, end in feed.spans(step, stop):
+                state, sums = jax.block_until_ready(program(state, sums, below, block, end))
+                advance(end - step)
+                step = end
+                if step % per_epoch == 0:
+                    point = {"step": step, "epoch": step // per_epoch}
+                    means = {name: float(v) / per_epoch for name, v in sums._asdict().items()}
+                    log.write(json.dumps(point | means).encode() + b"\n")
+                    log.flush()
+                    line = "Epoch {epoch}: reconstruction error {reconstruction_error:.4f}"
+                    console.say(line.format(**point, **means))
+                    sums = jax.tree.map(jnp.zeros_like, sums)
+                overdue = time.monotonic() - saved_at >= config.checkpoint_every_seconds
+                if overdue or signals or step == stop:
+                    if not np.isfinite(state.params.kernel).all():
+                        raise UserError(
+                            f"The CRBM's weights are not finite at step {step:,}. "
+                            "Start a new run with a lower pretrain.learning_rate."
+                        )
+                    with replacing(folder.path / "filters.png") as scratch:
+                        draw_filters(state.params.kernel).save(scratch)
+                    progress["sums"] = [float(value) for value in sums]
+                    folder.checkpoints.save(state, state.params._asdict(), progress)
+                    saved_at = time.monotonic()
+                    if signals:
+                        raise Interrupted(step, signals[0])
+        return state
+
+    def _layer(self, below: list[Weights], cut_short: str) -> tuple[Weights, str]:
+        """Bring a layer up to date, and say where max_steps has stopped it and those below."""
+        folder = ModelFolder(self._path / f"layer{len(below) + 1}")
+        checkpoints, state = folder.checkpoints, self._first_state(len(below))
+        with folder.locked(wait=True):
+            progress: dict[str, Any] = {"cut_short": cut_short, "sums": [0] * 4, "end": math.inf}
+            if checkpoints.latest_step():
+                saved = checkpoints.restore_progress()
+                if saved["cut_short"] == cut_short:
+                    state, progress = checkpoints.restore_training(state), saved
+                else:
+                    checkpoints.clear()
+            if int(state.step) < min(progress["end"], self._config.max_steps or math.inf):
+                state = self._train(folder, below, state, progress)
+        stopped = f"step {int(state.step)};" if int(state.step) < progress["end"] else ""
+        return jax.device_get(state.params), cut_short + stopped
+
+    @functools.cached_property
+    def _start(self) -> Start:
+        stack: list[Weights] = []
+        cut_short = ""
+        for _ in self._layers:
+            weights, cut_short = self._layer(stack, cut_short)
+            stack = [*stack, weights]
+        return Start(lambda: hand_over(self._layers, stack), cut_short)
+
+    def __call__(self) -> Start:
+        return self._start
