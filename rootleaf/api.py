@@ -1,8 +1,9 @@
 """Training and evaluation, from a recipe or a run folder to a result."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,17 @@ def _warn_if_trained_on(run: RunFolder, dataset: Dataset, *splits: str) -> None:
     trained_on = {sample.digest for sample in run.read_split() if sample.split == TRAIN}
     if seen := sum(s.split in splits and s.digest in trained_on for s in dataset.samples):
         console.warn(f"{run.path} was trained on {seen:,} of the images that are being scored.")
+
+
+def _report(
+    folder: RunFolder, dataset: Dataset, evaluation: Evaluation | None, limit_gb: float | None
+) -> None:
+    from rootleaf.reports.run_report import write_report  # Matplotlib is slow to import
+
+    try:
+        write_report(folder, dataset, evaluation, limit_gb)
+    except (OSError, UserError) as error:  # the run and its score are safe, and matter more
+        console.warn(f"Could not write {folder.report}: {error}")
 
 
 def _announce(config: ConfigDict, dataset: Dataset) -> None:
@@ -187,8 +199,31 @@ def train_config(
             evaluation = _train_one_network(name, config, dataset, folder, backbone)
         if evaluation:
             folder.write_evaluation(evaluation, folder.checkpoints.latest_step())
+        if config.report and (evaluation or not share):
+            _report(folder, dataset, evaluation, config.memory_limit_gb)
     console.say(f"Run folder: {folder.path}")
     return evaluation
+
+
+def train_seeds(
+    name: str,
+    config: ConfigDict,
+    data: PathLike | None,
+    workdir: PathLike | None,
+    part: str | None,
+    seeds: Sequence[int],
+) -> list[Path]:
+    """Train a run for each seed, and return their folders."""
+    parent = RunFolder(workdir or Path("runs", name))
+    if parent.earlier_run():
+        parent.refuse(["it has one seed, and --seeds needs a folder for several"])
+    folders = [parent.path / f"seed-{seed}" for seed in seeds]
+    for seed, folder in zip(seeds, folders, strict=True):
+        console.say(f"Seed {seed}")
+        own = copy.deepcopy(config)
+        own.seed = seed
+        train_config(name, own, data, folder, part)
+    return folders
 
 
 def evaluate(
@@ -206,11 +241,13 @@ def evaluate(
     devices.cache_compilation()
     score: Callable[[Dataset, str], Evaluation]
     if record.config.hierarchy.kind == "leaves":
-        hierarchy = RootAndLeaves(folder, record, memory_limit_gb, batch_size)
-        score = functools.partial(score_hierarchy, hierarchy)
+        score = functools.partial(
+            score_hierarchy, RootAndLeaves(folder, record, memory_limit_gb, batch_size)
+        )
     else:
-        variables = folder.checkpoints.restore_model()
-        score = functools.partial(Evaluator(record.network, batch_size), variables)
+        score = functools.partial(
+            Evaluator(record.network, batch_size), folder.checkpoints.restore_model()
+        )
     wanted = [split_named(split)] if split else [TEST, VALIDATION]
     saved = folder.read_split()
     scoring = Scoring(record.classes, record.taxonomy, saved, wanted)
@@ -237,4 +274,8 @@ def evaluate(
         folder.write_evaluation(evaluation, step)
     except OSError as error:
         console.warn(f"Could not write eval.json in {folder.path}: {error.strerror}.")
+    else:
+        del score  # and so its weights
+        if record.config.report:
+            _report(folder, dataset, evaluation, memory_limit_gb)
     return evaluation

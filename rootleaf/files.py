@@ -19,6 +19,7 @@ PathLike = str | os.PathLike[str]
 # Spreadsheets run a cell that starts like this. Apostrophes already there are matched too, so
 # that adding one more can always be undone.
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+_RUN_FILES = ("run.json", "split.csv", "eval.json", "report.html")
 
 
 def cache_folder(*parts: str) -> Path:
@@ -44,7 +45,7 @@ def check_output(path: PathLike, *suffixes: str) -> Path:
         raise UserError(f"{path} is not a file. Give the name of the file to write.")
     if suffixes and path.suffix.lower() not in suffixes:
         raise UserError(f"The name {path} must end in {' or '.join(suffixes)}.")
-    if path.name in ("run.json", "split.csv", "eval.json") and path.with_name("run.json").exists():
+    if path.name in _RUN_FILES and path.with_name("run.json").exists():
         raise UserError(f"{path} is part of a run. Give another name.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

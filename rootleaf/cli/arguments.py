@@ -26,6 +26,13 @@ def _number(least: float, most: float, wanted: str) -> Callable[[str], float]:
     return convert
 
 
+def _seeds(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) < 2**32 for word in words):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of seeds, such as 0,1,2")
+    return list(dict.fromkeys(map(int, words)))
+
+
 def _not_empty(text: str) -> str:
     if not text:  # such as an unset shell variable
         raise argparse.ArgumentTypeError("it is empty")
@@ -52,6 +59,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     flag(train, "--config", "a recipe's name, such as resnet20, or its file", required=True)
     flag(train, "--data", f"{_SOURCE} (default: the recipe's)")
     flag(train, "--workdir", "the run folder (default: runs/RECIPE)")
+    flag(train, "--seeds", "such as 0,1,2: train each, in WORKDIR/seed-N", type=_seeds)
     flag(train, "--part", "I/N trains that share of a root and its leaves, beside the other parts")
 
     evaluate = command("eval", "score a run on every image of a split")
@@ -76,11 +84,31 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     for answerer in (predict, export):
         about = "group uses a hierarchy's root alone (default: class)"
         flag(answerer, "--level", about, choices=("class", "group"), default="class")
+    flag(predict, "--heatmaps", "draw what speaks for each image's class, into this folder")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="image files and folders")
 
     flag(export, "--format", "(default: by the name, or onnx)", choices=("onnx", "stablehlo"))
     flag(export, "--output", "the file to write", required=True)
     flag(export, "--group", "write only the leaf of this group")
+
+    compare = command("compare", "set runs side by side, with the mean and spread over seeds")
+    flag(compare, "--output", "also draw their curves into this HTML file")
+    compare.add_argument("paths", nargs="+", metavar="DIR", help="runs, or folders of runs")
+
+    baselines = command("baselines", "score the classical classifiers of Aamir's Table 3")
+    flag(baselines, "--data", _SOURCE, required=True)
+    flag(baselines, "--methods", "with commas (default: all)")
+    flag(baselines, "--image_size", "(default: 32)", type=_positive, default=32)
+    flag(baselines, "--workdir", "where scores are kept", default="runs/baselines")
+
+    reproduce = command("reproduce", "run a paper's table, and print ours beside it", _OVERRIDES)
+    reproduce.add_argument("paper", type=str.lower, choices=("aamir", "nie", "nguyen", "katole"))
+    flag(reproduce, "--data", f"{_SOURCE} (default: the paper's, if it can be downloaded)")
+    flag(reproduce, "--workdir", "the folder for its runs (default: runs/PAPER)")
+    flags["reproduce"].append("--estimate")
+    reproduce.add_argument(
+        "--estimate", action="store_true", help="only say how long it would take"
+    )
 
     taxonomy = command("taxonomy", "pack a tree of classes into groups, for a hierarchy")
     flag(taxonomy, "--is_a", "a file with a parent and a child on each line", required=True)
@@ -123,7 +151,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser, flags = _parser()
     others, overrides = _take_overrides(words)
     arguments, unknown = parser.parse_known_args(others)
-    has_recipe = hasattr(arguments, "config")
+    has_recipe = hasattr(arguments, "config") or hasattr(arguments, "paper")
     if hasattr(arguments, "paths"):  # paths on both sides of a flag
         arguments.paths += [word for word in unknown if not word.startswith("-")]
         unknown = [word for word in unknown if word.startswith("-")]

@@ -2,8 +2,10 @@
 
 import sys
 from argparse import Namespace
+from pathlib import Path
 
 from rootleaf import console
+from rootleaf.errors import UserError
 from rootleaf.files import check_output, write_csv, write_json, write_rows
 
 
@@ -15,6 +17,16 @@ def train(arguments: Namespace) -> None:
     from rootleaf import api
     from rootleaf.reports.tables import evaluation_table
 
+    if arguments.seeds:
+        from rootleaf.reports.comparison import comparison_table, gather
+
+        if "seed" in arguments.overrides:
+            raise UserError("Give --seeds or --config.seed, and not both.")
+        folders = api.train_seeds(
+            name, config, arguments.data, arguments.workdir, arguments.part, arguments.seeds
+        )
+        print(comparison_table(gather(folders)))
+        return
     evaluation = api.train_config(name, config, arguments.data, arguments.workdir, arguments.part)
     if evaluation:
         print(evaluation_table(evaluation))
@@ -70,7 +82,8 @@ def predict(arguments: Namespace) -> None:
     )
     columns = 5 if arguments.min_probability else 4  # only then can the levels differ
     header = predictions.HEADER[:columns]
-    rows = (row[:columns] for row in predictions.ranked(model, images, ranker))
+    heat_maps = arguments.heatmaps and check_output(Path(arguments.heatmaps, "0.png")).parent
+    rows = (row[:columns] for row in predictions.ranked(model, images, ranker, heat_maps))
     if output:
         write_csv(output, header, rows)
         console.say(f"Wrote {output}")
@@ -89,6 +102,36 @@ def export(arguments: Namespace) -> None:
         group=arguments.group,
     )
     print(f"Wrote {arguments.output}; its probabilities are within {difference:.1e} of the run's.")
+
+
+def compare(arguments: Namespace) -> None:
+    from rootleaf.reports import comparison
+
+    output = arguments.output and check_output(arguments.output, ".html", ".htm")
+    families = comparison.gather(arguments.paths)
+    print(comparison.comparison_table(families))
+    if output:
+        comparison.write_comparison(families, output)
+        console.say(f"Wrote {output}")
+
+
+def baselines(arguments: Namespace) -> None:
+    from rootleaf.baselines.running import baselines_table, run_baselines
+
+    methods = arguments.methods and arguments.methods.replace(",", " ").lower().split()
+    scores = run_baselines(arguments.data, arguments.workdir, methods, arguments.image_size)
+    print(baselines_table(scores))
+
+
+def reproduce(arguments: Namespace) -> None:
+    from rootleaf.reproduction import Reproduction
+
+    table = Reproduction(arguments.paper, arguments.data, arguments.workdir, arguments.overrides)
+    if arguments.estimate:
+        print(table.estimate())
+    else:
+        console.say(table.estimate())
+        print(table.run())
 
 
 def taxonomy(arguments: Namespace) -> None:
@@ -119,5 +162,8 @@ COMMANDS = {
     "inspect": inspect,
     "predict": predict,
     "export": export,
+    "compare": compare,
+    "baselines": baselines,
+    "reproduce": reproduce,
     "taxonomy": taxonomy,
 }

@@ -96,5 +96,7 @@ def get_config() -> ConfigDict:
     config.cache_limit_gb = 50.0  # a larger data set is decoded as it is read
     config.residence = "auto"
     config.log_every_steps = 100
+    config.log_gradient_norms = False  # of each layer's kernel
+    config.report = True  # write report.html
     config.checkpoint_every_seconds = 120.0
     return config

@@ -12,7 +12,7 @@ import psutil
 from rootleaf.errors import UserError
 from rootleaf.hierarchy.search import Leaves, Search
 from rootleaf.input_pipeline.dataset import decoder_for
-from rootleaf.nets.classifier import Variables
+from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.training import devices, memory
 from rootleaf.training.evaluation import LogProbabilities, logits_of
 from rootleaf.training.networks import leaf_network, parameter_count
@@ -41,7 +41,7 @@ class RootAndLeaves:
         self._root, self._leaf = record.network, leaf_network(record.config, record.taxonomy)
         self._run_root = LogProbabilities(self._root, batch_size)
         self._run_leaf = LogProbabilities(self._leaf, batch_size)
-        self._root_variables = devices.replicate(folder.checkpoints.restore_model())
+        self.variables = devices.replicate(folder.checkpoints.restore_model())
         memory.release()
 
         self._is_limited = memory_limit_gb is not None
@@ -58,7 +58,7 @@ class RootAndLeaves:
 
     @property
     def weight_bytes(self) -> int:
-        root = sum(value.nbytes for value in jax.tree.leaves(self._root_variables))
+        root = sum(value.nbytes for value in jax.tree.leaves(self.variables))
         return root + self._leaf_bytes * len(self.taxonomy.groups_with_leaves)
 
     def read_leaf(self, group: int) -> Variables:
@@ -98,7 +98,7 @@ class RootAndLeaves:
 
     def group_scores(self, pixels: np.ndarray) -> np.ndarray:
         """Return log P(group), from the root alone."""
-        return self._run_root(self._root_variables, pixels)[:, : len(self.taxonomy.groups)]
+        return self._run_root(self.variables, pixels)[:, : len(self.taxonomy.groups)]
 
     def leaves_for(self, pixels: np.ndarray) -> Leaves:
         def run(group: int, rows: np.ndarray) -> np.ndarray:
@@ -128,8 +128,15 @@ class RootAndLeaves:
             search.complete()
         return search.labels, search.scores, group_scores
 
+    def deciding(self, label: int) -> tuple[Classifier, Variables, int]:
+        """Return the network that has the last word on a class, its variables and its output."""
+        group = int(self.taxonomy.group_of[label])
+        if len(self.taxonomy.members[group]) == 1:
+            return self._root, self.variables, group
+        return self._leaf, self._loaded_leaf(group), int(self.taxonomy.place_in_group[label])
+
     def traced_groups(self, pixels: jax.Array) -> jax.Array:
-        logits = logits_of(self._root, jax.device_get(self._root_variables), pixels)
+        logits = logits_of(self._root, jax.device_get(self.variables), pixels)
         return jax.nn.softmax(jax.lax.slice_in_dim(logits, 0, len(self.taxonomy.groups), axis=1))
 
     def traced_leaf(self, group: int, pixels: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from rootleaf import console
 from rootleaf.hierarchy.joint import RootAndLeaves
 from rootleaf.hierarchy.search import Search
 from rootleaf.input_pipeline.dataset import Dataset
-from rootleaf.training.evaluation import Evaluation, summarise
+from rootleaf.training.evaluation import Answers, Evaluation, summarise
 
 
 def _score_slab(
@@ -33,7 +33,7 @@ def _score_slab(
     search.route()
     routed = search.labels == labels[:, None]
     search.complete(also=groups)
-    return losses, search.labels, group_scores.argmax(1), routed, leaf_ranks
+    return search.labels, search.scores, group_scores.argmax(1), losses, routed, leaf_ranks
 
 
 def score_hierarchy(hierarchy: RootAndLeaves, dataset: Dataset, split: str) -> Evaluation:
@@ -42,10 +42,10 @@ def score_hierarchy(hierarchy: RootAndLeaves, dataset: Dataset, split: str) -> E
         for slab in np.array_split(rows, -(-len(rows) // hierarchy.slab_images)):
             results.append(_score_slab(hierarchy, dataset.read(slab), dataset.labels[slab]))
             advance(len(slab))
-    losses, best, groups, routed, leaf_ranks = map(np.concatenate, zip(*results, strict=True))
+    *answers, routed, leaf_ranks = map(np.concatenate, zip(*results, strict=True))
     large_leaves = max(map(len, hierarchy.taxonomy.members)) > 5
     return dataclasses.replace(
-        summarise(dataset, split, losses, best, groups),
+        summarise(dataset, split, Answers(*answers)),
         routed_top1=float(routed[:, 0].mean()),
         routed_top5=float(routed.any(1).mean()) if large_leaves else None,
         leaf_top1=float(np.mean(leaf_ranks == 0)),

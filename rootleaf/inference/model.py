@@ -1,7 +1,7 @@
 """A trained model, from nothing but its run folder."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from rootleaf.errors import UserError
 from rootleaf.files import PathLike
 from rootleaf.hierarchy.joint import RootAndLeaves
 from rootleaf.hierarchy.search import best_columns
+from rootleaf.inference.heat_maps import heat_map
 from rootleaf.inference.one_network import OneNetwork
 from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.input_pipeline.decoding import Encoded, is_dim
@@ -100,6 +101,22 @@ class Model:
         """Return [images, groups]. A root gives this with no leaf."""
         self.check_has_groups()
         return self._table(images, self.networks.group_scores, len(self.groups))
+
+    def draw_heat_maps(self, pixels: np.ndarray, labels: Sequence[int]) -> list[Image.Image]:
+        """Return Grad-CAM for each of the resized images and its label."""
+        drawn = {}
+        taxonomy = self.networks.taxonomy  # by group, so that each leaf is loaded once
+        for i in np.argsort(taxonomy.group_of[list(labels)] if taxonomy else labels).tolist():
+            drawn[i] = heat_map(*self.networks.deciding(labels[i]), pixels[i])
+        return [drawn[i] for i in range(len(labels))]
+
+    def heat_maps(self, images: Iterable[Picture]) -> list[Image.Image]:
+        """Return each image as the network sees it, lit where it shows its likeliest class."""
+
+        def run(pixels: np.ndarray) -> list[Image.Image]:
+            return self.draw_heat_maps(pixels, self.networks.best(pixels, 1, False)[0][:, 0])
+
+        return list(self._results(images, run))
 
     def ranker(
         self, top_k: int, level: str, search: str, min_probability: float

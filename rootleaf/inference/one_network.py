@@ -7,7 +7,7 @@ import numpy as np
 
 from rootleaf.hierarchy.search import best_columns
 from rootleaf.input_pipeline.dataset import decoder_for
-from rootleaf.nets.classifier import Variables
+from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.training import devices
 from rootleaf.training.evaluation import LogProbabilities, batch_size_for, logits_of
 from rootleaf.training.run_folder import Record, RunFolder
@@ -18,15 +18,15 @@ _SLAB_BATCHES = 8
 class OneNetwork:
     def __init__(self, folder: RunFolder, record: Record) -> None:
         self.taxonomy, self._network = record.taxonomy, record.network
-        self._variables = folder.checkpoints.restore_model()
+        self.variables = folder.checkpoints.restore_model()
         self._run = LogProbabilities(self._network)
         side = decoder_for(record.config).image_size
         self.slab_images = _SLAB_BATCHES * batch_size_for((side, side, 3), 2**20)
-        self.weight_bytes = sum(value.nbytes for value in jax.tree.leaves(self._variables))
+        self.weight_bytes = sum(value.nbytes for value in jax.tree.leaves(self.variables))
 
     @functools.cached_property
     def _on_devices(self) -> Variables:
-        return devices.replicate(self._variables)
+        return devices.replicate(self.variables)
 
     def scores(self, pixels: np.ndarray) -> np.ndarray:
         return self._run(self._on_devices, pixels)
@@ -50,8 +50,11 @@ class OneNetwork:
         best = np.take_along_axis(scores, labels, 1)
         return np.where(best == -np.inf, -1, labels), best, group_scores
 
+    def deciding(self, label: int) -> tuple[Classifier, Variables, int]:
+        return self._network, self._on_devices, label
+
     def traced(self, pixels: jax.Array) -> jax.Array:
-        return jax.nn.softmax(logits_of(self._network, self._variables, pixels))
+        return jax.nn.softmax(logits_of(self._network, self.variables, pixels))
 
     def traced_groups(self, pixels: jax.Array) -> jax.Array:
         assert self.taxonomy
@@ -60,7 +63,7 @@ class OneNetwork:
 
     def traced_leaf(self, group: int, pixels: jax.Array) -> jax.Array:
         assert self.taxonomy
-        logits = logits_of(self._network, self._variables, pixels)
+        logits = logits_of(self._network, self.variables, pixels)
         return jax.nn.softmax(logits[:, self.taxonomy.members[group]])
 
     def leaf_scores(self, group: int, pixels: np.ndarray) -> np.ndarray:

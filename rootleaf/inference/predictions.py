@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from rootleaf import console
 from rootleaf.errors import UserError
+from rootleaf.files import replacing
 from rootleaf.inference.model import Model, Prediction
 from rootleaf.input_pipeline.manifest_table import mentions_image
 from rootleaf.input_pipeline.walking import walk
@@ -42,18 +44,42 @@ def find_images(paths: Sequence[str]) -> list[Path]:
 
 
 def ranked(
-    model: Model, images: list[Path], ranker: Callable[[np.ndarray], list[list[Prediction]]]
+    model: Model,
+    images: list[Path],
+    ranker: Callable[[np.ndarray], list[list[Prediction]]],
+    heat_maps: Path | None = None,
 ) -> Iterator[Row]:
-    """Return each usable image's likeliest classes. It is an error if there is no such image."""
+    """Return each usable image's likeliest classes. It is an error if there is no such image.
+
+    `heat_maps` is a folder for pictures of what speaks for each image's likeliest class.
+    """
+    numbers = {name: label for label, name in enumerate(model.classes)}
+
+    def run(pixels: np.ndarray) -> Iterator[tuple[list[Prediction], Image.Image | None]]:
+        answers, pictures = ranker(pixels), [None] * len(pixels)
+        if not heat_maps:
+            return zip(answers, pictures, strict=True)
+        labels = [
+            numbers[first.label]
+            if first.level == "class"
+            else model.networks.best(pixels[i : i + 1], 1, True)[0].item()
+            for i, (first, *_) in enumerate(answers)
+        ]
+        return zip(answers, model.draw_heat_maps(pixels, labels), strict=True)
 
     def rows() -> Iterator[Row]:
         with console.progress("Predicting", len(images), "images") as advance:
-            for path, outcome in zip(images, model.attempts([*images], ranker), strict=True):
+            outcomes = zip(images, model.attempts([*images], run), strict=True)
+            for number, (path, outcome) in enumerate(outcomes, 1):
                 advance(1)
                 if isinstance(outcome, str):
                     console.warn(f"Skipped {path}: {outcome}")
                     continue
-                for rank, (label, probability, level) in enumerate(outcome, 1):
+                answer, picture = outcome
+                if heat_maps and picture:  # numbered, since names repeat between folders
+                    with replacing(heat_maps / f"{number}-{path.stem[:50]}.heatmap.png") as scratch:
+                        picture.save(scratch)
+                for rank, (label, probability, level) in enumerate(answer, 1):
                     yield str(path), rank, label, float(f"{probability:.7g}"), level
 
     remaining = rows()

@@ -50,5 +50,6 @@ class CifarResNet(Backbone):
                 layers = ((width, 3, 2 if stage and not i else 1), (width, 3, 1))
                 name = f"stage{stage + 1}_block{i + 1}"
                 x = block(layers, conv, norm, normalise_shortcut=False, name=name)(x)
+        x = self.probed(x)
         embedding = Dropout(self.dropout, name="dropout")(x.mean((1, 2)), train=train, keys=keys)
         return Features(embedding, x)

@@ -16,6 +16,7 @@ Variables = dict[str, Any]
 Block = TypeVar("Block", bound=nn.Module)
 
 FROZEN = "frozen"  # a module of this name is neither decayed nor constrained
+PROBES = "probes"  # a collection that only heat maps pass in
 
 
 class FirstLayer(NamedTuple):
@@ -70,6 +71,11 @@ class Backbone(nn.Module):
             dtype=dtype,
             axis_name=self.axis_name,
         )
+
+    def probed(self, feature_map: jax.Array) -> jax.Array:
+        """Mark the last feature map. The gradient of a probe of zeros is then the map's."""
+        probe = self.get_variable(PROBES, "feature_map")
+        return feature_map if probe is None else feature_map + probe
 
     @nn.nowrap
     def rematerialised(self, block: type[Block]) -> type[Block]:

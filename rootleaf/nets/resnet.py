@@ -47,4 +47,5 @@ class ResNet(Backbone):
                 layers = self._layers(64 * 2**stage, 2 if stage and not i else 1)
                 name = f"stage{stage + 1}_block{i + 1}"
                 x = block(layers, conv, norm, normalise_shortcut=True, name=name)(x)
+        x = self.probed(x)
         return Features(x.mean((1, 2)), x)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +87,15 @@ class LogProbabilities:
         return np.concatenate(list(self._run(variables, batches, size)))
 
 
+class Answers(NamedTuple):
+    """For each image of a split."""
+
+    labels: np.ndarray  # the five likeliest
+    log_probabilities: np.ndarray  # theirs
+    groups: np.ndarray  # the likeliest
+    losses: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     """Scores are fractions. One that has no meaning is None, as top-5 is with five classes."""
@@ -103,6 +112,8 @@ class Evaluation:
     routed_top5: float | None = None
     leaf_top1: float | None = None  # using the leaf of the right group
     leaf_top5: float | None = None
+    top1_before_reestimation: float | None = None  # with BatchNorm's running averages
+    answers: Answers | None = dataclasses.field(default=None, repr=False, compare=False)
 
 
 def per_class_scores(
@@ -124,10 +135,8 @@ def per_class_scores(
     }
 
 
-def summarise(
-    dataset: Dataset, split: str, losses: np.ndarray, best: np.ndarray, groups: np.ndarray
-) -> Evaluation:
-    """Score each image's loss, its five likeliest labels and its likeliest group."""
+def summarise(dataset: Dataset, split: str, answers: Answers) -> Evaluation:
+    best, _, groups, losses = answers
     labels, predicted = dataset.labels[dataset.splits[split]], best[:, 0]
     evaluation = Evaluation(
         split,
@@ -136,6 +145,7 @@ def summarise(
         float(np.mean((best == labels[:, None]).any(1))) if len(dataset.classes) > 5 else None,
         float(losses.mean(dtype=np.float64)),
         per_class_scores(dataset.classes, labels, predicted),
+        answers=answers,
     )
     if (taxonomy := dataset.taxonomy) is None:
         return evaluation
@@ -155,10 +165,10 @@ class Evaluator:
     def __init__(self, network: Classifier, batch_size: int | None = None) -> None:
         def score(given: Any, inputs: jax.Array, labels: jax.Array) -> Any:
             logits = logits_of(network, given["variables"], inputs)
-            _, best = jax.lax.top_k(logits, min(5, network.classes))
+            scores, best = jax.lax.top_k(jax.nn.log_softmax(logits), min(5, network.classes))
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
             by_group = jnp.zeros_like(logits).at[:, given["group_of"]].add(jax.nn.softmax(logits))
-            return losses, best, by_group.argmax(-1)
+            return Answers(best, scores, by_group.argmax(-1), losses)
 
         self._score, self._batch_size = BatchedFunction(score), batch_size
         self._outputs = network.classes
@@ -174,4 +184,4 @@ class Evaluator:
             for result in self._score(devices.replicate(given), batches, size):
                 results.append(result)
                 advance(len(result[0]))
-        return summarise(dataset, split, *map(np.concatenate, zip(*results, strict=True)))
+        return summarise(dataset, split, Answers(*map(np.concatenate, zip(*results, strict=True))))

@@ -122,7 +122,13 @@ class Fitting:
             return None
         variables = self._trained(state)
         if split not in self._scores:
-            self._scores[split] = self._evaluator(variables, self._task.dataset, split)
+            task = self._task
+            score = self._evaluator(variables, task.dataset, split)
+            if task.learner.config.reestimate_batch_norm == "true" and task.normalises_batches:
+                running = variables | {"batch_stats": state.batch_stats}
+                before = self._evaluator(running, task.dataset, split).top1
+                score = dataclasses.replace(score, top1_before_reestimation=before)
+            self._scores[split] = score
         return self._scores[split]
 
     def _save(self, state: State, tally: Tally) -> None:

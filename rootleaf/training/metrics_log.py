@@ -54,6 +54,7 @@ class MetricsLog:
         self.tally, self._every = tally, every_steps
         self._batch_size, self._per_epoch = batch_size, steps_per_epoch
         self._rate = 0.0
+        self._norms: dict[str, float] = {}
         self.last: dict[str, float] = {}
         self._file = open_after(path, tally.lines)
         self._curves = SummaryWriter(str(curves), purge_step=tally.last_point + 1)
@@ -70,7 +71,8 @@ class MetricsLog:
 
     def add(self, history: History, steps: int) -> None:
         tally = self.tally
-        for loss, correct, rate in np.transpose(history)[:steps].tolist():
+        self._norms = {layer: float(v[steps - 1]) for layer, v in history.gradient_norms.items()}
+        for loss, correct, rate in np.transpose(history[:3])[:steps].tolist():
             tally.step, self._rate = tally.step + 1, rate
             if not math.isfinite(loss):
                 raise UserError(
@@ -97,8 +99,10 @@ class MetricsLog:
             point["train_accuracy"] = tally.epoch_correct / images
             tally.epoch_loss = tally.epoch_correct = 0.0
         if held_out:
-            scores = {name: getattr(held_out, name) for name in ("loss", "top1", "top5")}
+            names = "loss", "top1", "top5", "top1_before_reestimation"
+            scores = {name: getattr(held_out, name) for name in names}
             point |= {f"{held_out.split}_{k}": v for k, v in scores.items() if v is not None}
+        point |= {f"gradient_norm/{layer}": norm for layer, norm in self._norms.items()}
 
         self._file.write(json.dumps(point).encode() + b"\n")
         self._file.flush()

@@ -1,9 +1,11 @@
 """Where one network keeps its checkpoints and logs."""
 
 import contextlib
+import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -22,6 +24,14 @@ class ModelFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.curves = self.path / "tensorboard"
         self._lock = filelock.FileLock(self.path / ".lock")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the log's points. A last line that is still being written is left out."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise UserError(f"{self.metrics} is damaged: {error}") from error
 
     def _acquire(self, wait: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

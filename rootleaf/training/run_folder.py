@@ -33,6 +33,7 @@ _FREE_FIELDS = {
     "log_every_steps",
     "checkpoint_every_seconds",
     "residence",
+    "report",
     "cache_limit_gb",
     "memory_limit_gb",
 }
@@ -43,10 +44,16 @@ def _plain(config: ConfigDict) -> dict[str, Any]:
     return json.loads(json.dumps(config.to_dict()))
 
 
+def settings_of(config: ConfigDict) -> dict[str, Any]:
+    """Return the fields that make a run what it is, under dotted names."""
+    return {k: v for k, v in flatten(_plain(config)).items() if k not in _FREE_FIELDS}
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """What run.json says."""
 
+    recipe: str
     config: ConfigDict
     classes: list[str]
     source: str
@@ -67,6 +74,7 @@ class RunFolder(ModelFolder):
         self._record = self.path / "run.json"
         self._split = self.path / "split.csv"
         self._evaluation = self.path / "eval.json"
+        self.report = self.path / "report.html"
 
     def leaf(self, group: int) -> ModelFolder:
         return ModelFolder(self.leaves / str(group + 1))
@@ -83,6 +91,7 @@ class RunFolder(ModelFolder):
                     f"rootleaf reads up to {FORMAT_VERSION}. Upgrade rootleaf."
                 )
             return Record(
+                content["recipe"],
                 ConfigDict(content["config"]),
                 content["classes"],
                 content["data"]["source"],
@@ -103,7 +112,8 @@ class RunFolder(ModelFolder):
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, but {self.path} is a file.")
         ours = (self.checkpoints.folder, self.metrics, self.curves, self._split, self._evaluation)
-        if clashes := [p.name for p in (*ours, self.leaves, self.pretraining) if p.exists()]:
+        stages = self.leaves, self.pretraining
+        if clashes := [p.name for p in (*ours, *stages, self.report) if p.exists()]:
             raise UserError(f"{self.path} holds {clashes[0]}, but no run.json. {ELSEWHERE}")
         return None
 
@@ -113,10 +123,8 @@ class RunFolder(ModelFolder):
             raise UserError(f"{self.path} holds a different run:\n{lines}{hint}{ELSEWHERE}")
 
     def check_config(self, earlier: Record, config: ConfigDict) -> None:
-        old, new = flatten(_plain(earlier.config)), flatten(_plain(config))
-        free = _FREE_FIELDS | (
-            {"epochs", "leaves.epochs"} if config.schedule.kind == "constant" else set()
-        )
+        old, new = settings_of(earlier.config), settings_of(config)
+        free = {"epochs", "leaves.epochs"} if config.schedule.kind == "constant" else set()
         changed = [k for k in sorted((old.keys() | new.keys()) - free) if old.get(k) != new.get(k)]
         self.refuse(
             [f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed],
@@ -183,5 +191,12 @@ class RunFolder(ModelFolder):
             ) from error
 
     def write_evaluation(self, evaluation: Evaluation, step: int | None) -> None:
-        content = dataclasses.asdict(evaluation) | {"step": step}
+        content = vars(evaluation) | {"step": step, "answers": None}
         write_json(self._evaluation, {k: v for k, v in content.items() if v is not None})
+
+    def read_evaluation(self) -> dict[str, Any] | None:
+        """Return eval.json, unless the run has trained on since it was written."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            content = json.loads(self._evaluation.read_bytes())
+            return content if content.get("step") == self.checkpoints.latest_step() else None
+        return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from flax import traverse_util
 from jax import lax
 from ml_collections import ConfigDict
 
@@ -49,6 +50,7 @@ class History(NamedTuple):
     loss: Any
     correct: Any
     learning_rate: Any
+    gradient_norms: dict[str, Any]  # by layer, if they are logged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +119,10 @@ class Learner:
         grads, sums = lax.psum((grads, sums), devices.AXIS)
         return grads, jax.tree.map(lambda value: value / parts, stats), sums
 
+    def _logged_kernels(self, params: Any) -> dict[str, jax.Array]:
+        flat = traverse_util.flatten_dict(params) if self.config.log_gradient_norms else {}
+        return {"/".join(path[:-1]): value for path, value in flat.items() if path[-1] == "kernel"}
+
     def _step(self, state: State, orders: Orders, batch: Block) -> tuple[State, History]:
         grads, stats, sums = self.gradients(state, orders, batch)
         settings, schedule = self.config.optimizer, make_schedule(self.config.schedule, orders.pace)
@@ -124,7 +130,9 @@ class Learner:
         updates, optimizer = update(grads, state.optimizer, state.params)
         params = optax.apply_updates(state.params, updates)
         params = constrain(params, settings.max_norm, settings.max_norm_per_filter)
-        return State(state.step + 1, params, stats, optimizer), History(*sums, schedule(state.step))
+        norms = jax.tree.map(optax.tree.norm, self._logged_kernels(grads))
+        entry = History(*sums, schedule(state.step), norms)
+        return State(state.step + 1, params, stats, optimizer), entry
 
     @functools.cached_property
     def run_steps(self) -> Any:
@@ -143,7 +151,9 @@ class Learner:
                 state, entry = self._step(state, orders, Block(*(part[slot] for part in block)))
                 return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, entry)
 
-            history = History(*jnp.zeros((3, layout.block_steps)))
+            zeros = jnp.zeros(layout.block_steps)
+            norms = dict.fromkeys(self._logged_kernels(state.params), zeros)
+            history = History(zeros, zeros, zeros, norms)
             return lax.fori_loop(0, orders.steps, body, (state, history))
 
         return devices.data_parallel(run, donate_first=True)

@@ -1,0 +1,89 @@
+"""The baselines that scikit-learn has."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LogisticRegression, SGDClassifier
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from rootleaf.baselines.problem import Outcome, Problem
+
+_COMPONENTS = 200
+_SVM_TUNING_IMAGES = 8000  # a fit's time grows with the square
+_ROUND_ITERATIONS, _MOST_ROUNDS, _PATIENCE_ROUNDS = 25, 16, 2
+
+
+def _rows(images: np.ndarray) -> np.ndarray:
+    return images.reshape(len(images), -1).astype(np.float32)
+
+
+def _standardised(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    scaler = StandardScaler(copy=False)
+    return scaler.fit_transform(_rows(problem.images)), scaler.transform(_rows(problem.scored))
+
+
+def _tuned(problem: Problem, model: Any, name: str, values: list[float]) -> Outcome:
+    (x, scored), y, cut = _standardised(problem), problem.labels, problem.cut
+    value = problem.best(
+        values,
+        lambda value: model.set_params(**{name: value}).fit(x[:cut], y[:cut]).predict(x[cut:]),
+    )
+    return Outcome(model.set_params(**{name: value}).fit(x, y).predict(scored), {name: value})
+
+
+def softmax(problem: Problem) -> Outcome:
+    # scikit-learn's C multiplies a sum over images, so the range follows their number.
+    values = [float(f"{c / len(problem.labels):.1g}") for c in (1, 5, 25, 125)]
+    return _tuned(problem, LogisticRegression(max_iter=1000, tol=1e-3), "C", values)
+
+
+def linear_svm(problem: Problem) -> Outcome:
+    """One against the rest, by averaged SGD: liblinear takes hours on 50,000 dense images."""
+    model = SGDClassifier(max_iter=10, tol=None, average=True, n_jobs=-1, random_state=0)
+    return _tuned(problem, model, "alpha", [1.0, 0.1, 0.01])
+
+
+def rbf_svm(problem: Problem) -> Outcome:
+    x, y, cut = _rows(problem.images), problem.labels, problem.cut
+    pca = PCA(min(_COMPONENTS, *x.shape), random_state=0)
+    x, scored = pca.fit_transform(x), pca.transform(_rows(problem.scored))
+    unit, some = 1 / (x.var(0).sum() or 1), min(cut, _SVM_TUNING_IMAGES)
+
+    def model(setting: tuple[float, float]) -> Any:
+        return SVC(C=setting[0], gamma=setting[1] * unit, cache_size=1000)
+
+    setting = problem.best(
+        itertools.product((3.0, 10.0), (0.5, 1.0, 2.0)),
+        lambda setting: model(setting).fit(x[:some], y[:some]).predict(x[cut:]),
+    )
+    settings = {"C": setting[0], "gamma_times_variance": setting[1]}
+    return Outcome(model(setting).fit(x, y).predict(scored), settings)
+
+
+def patternnet(problem: Problem) -> Outcome:
+    """MATLAB's network of one tanh layer, on pixels from -1 to 1, by L-BFGS with early stopping."""
+    x, scored = (_rows(images) / 127.5 - 1 for images in (problem.images, problem.scored))
+    y, cut = problem.labels, problem.cut
+
+    def model(width: int) -> Any:
+        options = {"max_iter": _ROUND_ITERATIONS, "warm_start": True, "random_state": 0}
+        return MLPClassifier((width,), activation="tanh", solver="lbfgs", **options)
+
+    scores: dict[tuple[int, int], float] = {}
+    for width in 10, 50, 100:
+        network, history = model(width), []
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            history.append(network.fit(x[:cut], y[:cut]).score(x[cut:], y[cut:]))
+            scores[width, rounds] = history[-1]
+            if rounds - 1 - np.argmax(history) >= _PATIENCE_ROUNDS:
+                break
+    width, rounds = max(scores, key=scores.__getitem__)
+    network = model(width)
+    for _ in range(rounds):
+        network.fit(x, y)
+    settings = {"width": width, "iterations": rounds * _ROUND_ITERATIONS}
+    return Outcome(network.predict(scored), settings)
