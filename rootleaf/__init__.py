@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from rootleaf.errors import UserError
 
 if TYPE_CHECKING:
-    from rootleaf.api import evaluate, train
+    from rootleaf.api.evaluation import evaluate
+    from rootleaf.api.training import train
     from rootleaf.inference.export import export
     from rootleaf.inference.model import Model, load
     from rootleaf.input_pipeline.decoding import read_image
@@ -15,8 +16,8 @@ __all__ = ["Model", "UserError", "evaluate", "export", "load", "read_image", "tr
 
 # Imported on first use: `rootleaf --help` and `rootleaf inspect` do not wait for JAX.
 _HOMES = {
-    "train": "api",
-    "evaluate": "api",
+    "train": "api.training",
+    "evaluate": "api.evaluation",
     "export": "inference.export",
     "load": "inference.model",
     "Model": "inference.model",

@@ -11,6 +11,8 @@ from typing import Protocol
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PLAIN_LINE_SECONDS = 10
 
+_muted = False
+
 
 class Advance(Protocol):
     def __call__(self, amount: int, note: str = "") -> None: ...
@@ -21,8 +23,19 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(message: str) -> None:
+def mute() -> None:
+    """Say nothing from now on but errors: another process speaks for this one."""
+    global _muted
+    _muted = True
+
+
+def error(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def say(message: str) -> None:
+    if not _muted:
+        error(message)
 
 
 def warn(message: str, details: Sequence[str] = (), limit: int = 20) -> None:
@@ -35,7 +48,7 @@ def warn(message: str, details: Sequence[str] = (), limit: int = 20) -> None:
 @contextlib.contextmanager
 def progress(title: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
     """Show a bar on a terminal, and an occasional plain line elsewhere."""
-    on_terminal = sys.stderr.isatty()
+    on_terminal = sys.stderr.isatty() and not _muted
     first, started = done, time.monotonic()
     shown = started
 

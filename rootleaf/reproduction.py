@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from rootleaf import api, console
+from rootleaf import console
+from rootleaf.api.training import train_config
 from rootleaf.configs._checks import check_config
 from rootleaf.configs._loading import load_recipe
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
+from rootleaf.hierarchy.training import ROOT, folder_of, last_steps_of
 from rootleaf.input_pipeline.dataset import Dataset, load_dataset
-from rootleaf.input_pipeline.listing import TRAIN
 from rootleaf.reports.tables import table
 from rootleaf.training import devices
 from rootleaf.training.networks import check_networks, leaf_network, main_network
@@ -84,25 +85,17 @@ def _duration(seconds: float) -> str:
 
 
 def _seconds_left(config: ConfigDict, dataset: Dataset, folder: RunFolder) -> float:
-    taxonomy = dataset.taxonomy
-    networks = [(main_network(config, len(dataset.classes), taxonomy), config.epochs)]
-    jobs = [[(folder, len(dataset.splits[TRAIN]))]]
-    if taxonomy and config.hierarchy.kind == "leaves":
-        networks.append((leaf_network(config, taxonomy), config.leaves.epochs or config.epochs))
-        groups = taxonomy.group_of[dataset.labels[dataset.splits[TRAIN]]]
-        jobs.append([(folder.leaf(g), (groups == g).sum()) for g in taxonomy.groups_with_leaves])
+    left = {
+        group: max(stop - (folder_of(folder, group).checkpoints.latest_step() or 0), 0)
+        for group, stop in last_steps_of(config, dataset).items()
+    }
+    work = [(main_network(config, len(dataset.classes), dataset.taxonomy), left.pop(ROOT))]
+    if dataset.taxonomy and left:
+        work.append((leaf_network(config, dataset.taxonomy), sum(left.values())))
         # Any labels will do for timing, if they fit both heads.
         labels = dataset.labels % 2
         dataset = dataclasses.replace(dataset, classes=["a", "b"], labels=labels, taxonomy=None)
-    seconds = 0.0
-    for (network, epochs), own in zip(networks, jobs, strict=True):
-        steps = 0
-        for place, images in own:
-            end = epochs * -(-images // config.batch_size)
-            done = place.checkpoints.latest_step() or 0
-            steps += max(min(end, config.max_steps or end) - done, 0)
-        seconds += steps and steps * seconds_per_step(Task(config, network, dataset))
-    return seconds
+    return sum(steps * seconds_per_step(Task(config, net, dataset)) for net, steps in work if steps)
 
 
 def _measures(folder: RunFolder) -> dict[str, float]:
@@ -149,7 +142,7 @@ class Reproduction:
         others = ", and the baselines," * bool(self._paper.baselines)
         return (
             f"{table([['recipe', 'training left'], *rows])}\n"
-            f"Scoring{others} and any pretraining come on top. Stop at any time, and repeat to go on."
+            f"Scoring{others} and any pretraining come on top. A repeat of the command resumes."
         )
 
     def run(self) -> str:
@@ -163,7 +156,7 @@ class Reproduction:
             ).items():
                 rows.append(_row(name, "top1", score.top1, self._paper.baselines[name]))
         for recipe, figures in self._paper.recipes.items():
-            api.train_config(*self._load(recipe), self._source, self._folder / recipe)
+            train_config(*self._load(recipe), self._source, self._folder / recipe)
             ours = _measures(RunFolder(self._folder / recipe))
             rows += [_row(recipe, key, ours.get(key), theirs) for key, theirs in figures.items()]
         changed = ", ".join(f"{field}={value}" for field, value in self._overrides.items())

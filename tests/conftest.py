@@ -6,6 +6,7 @@ import pytest
 from helpers import FAST, write_photos
 
 import rootleaf
+from rootleaf.api import outcomes
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,6 +50,13 @@ def no_network(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded_look_up)
     yield
     assert not attempts
+
+
+@pytest.fixture(autouse=True)
+def no_reports(request, monkeypatch):
+    """A report takes longer than most runs here. The tests of reports ask for them."""
+    if not request.node.get_closest_marker("reports"):
+        monkeypatch.setattr(outcomes, "report", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

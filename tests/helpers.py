@@ -100,6 +100,12 @@ def assert_trees(a, b, atol=0.0, rtol=0.0):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol, atol, equal_nan=False), a, b)
 
 
+def assert_same_run(a, b):
+    assert_trees(weights(a), weights(b))
+    assert without_speed(metrics(a)) == without_speed(metrics(b))
+    assert (a / "eval.json").read_text() == (b / "eval.json").read_text()
+
+
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: path.read_bytes() for path in files}

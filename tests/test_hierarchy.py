@@ -241,6 +241,25 @@ def test_parts_fill_one_folder_in_any_order(run, nested, tmp_path, capsys):
     assert json.loads((tmp_path / "eval.json").read_text())["count"] == 24
 
 
+def test_a_shorter_plan_deletes_nothing(nested, tmp_path):
+    options = SMALL | {"schedule": {"kind": "constant"}}
+    rootleaf.train("hierarchy_tiny", nested, tmp_path, **options | {"epochs": 9, "max_steps": 14})
+    before = [snapshot(tmp_path / network / "state") for network in NETWORKS]
+    rootleaf.train("hierarchy_tiny", nested, tmp_path, **options | {"epochs": 1})
+    assert [snapshot(tmp_path / network / "state") for network in NETWORKS] == before
+    assert json.loads((tmp_path / "run.json").read_text())["config"]["epochs"] == 9
+
+
+def test_parts_with_weights_and_a_lost_groups_file_equal_one_process(shared, nested, tmp_path):
+    (groups := tmp_path / "g.csv").write_text("".join(f"{n},{n.split('/')[0]}\n" for n in COLOURS))
+    options = SMALL | {"weights": shared, "epochs": 1}
+    rootleaf.train("hierarchy_tiny", nested, tmp_path / "a", groups=groups, **options)
+    rootleaf.train("hierarchy_tiny", nested, tmp_path / "b", "1/2", groups=groups, **options)
+    groups.unlink()
+    rootleaf.train("hierarchy_tiny", nested, tmp_path / "b", "2/2", **options)
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
 def test_regrouping_a_run_is_refused(run, nested, tmp_path, capsys):
     rows = "".join(f"{name},{name.split('/')[0].replace('grey', 'red')}\n" for name in COLOURS)
     (tmp_path / "g.csv").write_text(rows)
@@ -318,6 +337,7 @@ def test_a_cdbn_stays_frozen_and_its_pretraining_resumes(nested, tmp_path):
         ("--part=1/2 --config.hierarchy.kind=shared", "has one network"),
         ("--config.hierarchy.leaf_outputs=2", "but 3 are needed"),
         ("--config.pretrain.targets=gren", "Did you mean 'green'?"),
+        ("--config.pretrain.targets=2 --config.pretrain.data=/no/such", "pretrain.data takes"),
         ("--config.leaves.from_scratch=0", "must be root"),
         ("--config.leaves.model.name=katole_leaf", "katole_leaf needs 33"),
         (

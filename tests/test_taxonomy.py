@@ -70,7 +70,7 @@ def taxonomy(tmp_path):
         files = "--is_a", tmp_path / "is_a.txt", "--classes", tmp_path / "classes.txt"
         if cli("taxonomy", *files, "--max_group=3", "--output", output, *flags):
             return None
-        return {name: entry.group for name, entry in read_groups(output).entries.items()}
+        return {entry.names[0]: entry.group for entry in read_groups(output).entries}
 
     return run
 
@@ -79,6 +79,9 @@ def taxonomy(tmp_path):
     ("is_a", "classes", "encoding"),
     [
         (IS_A, CLASSES, "utf-8"),
+        (IS_A.replace("life animal", "Life Animal"), "cat, dog, hen, oak, ash", "utf-8"),
+        (IS_A, "group,class\n" + "".join(f"{g},{c}\n" for c, g in GROUPS.items()), "utf-8"),
+        (IS_A, "".join(f"{g}\t{c}\n" for c, g in GROUPS.items()), "utf-8"),
         (IS_A.replace("\n", "\r\n\r\n"), CLASSES.replace("\n", " \r\n"), "utf-16"),
         ("# made by hand\n" + IS_A.replace(" ", "\t"), "Class\n" + CLASSES + "cat\n", "utf-8-sig"),
         (
@@ -104,6 +107,7 @@ def test_files_as_people_save_them(taxonomy, is_a, classes, encoding):
         (IS_A + "cat life\n", CLASSES, "cycle: animal > cat > life > animal"),
         (IS_A + "oak oak\n", CLASSES, "cycle: oak > oak"),
         (IS_A + "plant holm oak\n", CLASSES, "line 8 has 3 cells"),
+        (IS_A.replace(" ", "\t") + "plant elm\n", CLASSES, "line 8 has 'plant elm' in one cell"),
         (IS_A, "n1\nn2\n", "must use the same IDs"),
         ("cat animal\ndog animal\noak plant\n", CLASSES, "child first"),
         ("", CLASSES, "no two columns"),
@@ -118,6 +122,15 @@ def test_a_class_with_no_edge_gets_a_warning_and_a_group(taxonomy, capsys):
     groups = taxonomy(IS_A, CLASSES + "=sun\n")
     assert groups["=sun"] == groups["oak"] != groups["cat"]
     assert "no pair for =sun" in capsys.readouterr().err
+
+
+def test_a_category_table_from_pandas(taxonomy):
+    table = "name,id,parent_id\nall,1,\na,2,1.0\nb,3,1.0\nc,4,2.0\nd,5,2.0\ne,6,3.0\nf,7,3.0\n"
+    assert taxonomy(table, ",id\n0,4\n1,5\n2,6\n3,7\n") == {"4": "2", "5": "2", "6": "3", "7": "3"}
+
+
+def test_a_class_with_no_edge_keeps_its_column(taxonomy):
+    assert taxonomy(IS_A, "class,kind\ncat,animal\nfox,animal\n").keys() == {"cat", "fox"}
 
 
 def test_the_tree_is_drawn_to_a_depth_with_names(taxonomy, tmp_path, capsys):
@@ -143,6 +156,8 @@ def test_an_edited_table_is_never_written_over(taxonomy, tmp_path, capsys):
         "class,group\n007,a\nBig cat,a\n=1,b\n",
         "007,a\nBig cat,a\n=1,b\nunused,c\n",
         "My groups\n\n;Group;Class;Notes\n0; a ;7;\n1;a;big  CAT;fierce\n;;;\n2;b;'=1;\n",
+        "id,name,category\n1,007,a\n2,Big cat,a\n3,=1,b\n",
+        "class,family,species\nx,a,007\nx,a,Big cat\nx,b,=1\n",
         "Species\tFamily\n007\ta\nBig cat\ta\n=1\tb\n007\ta\n",
     ],
 )

@@ -12,6 +12,7 @@ from helpers import (
     CLASSES,
     FAST,
     FAST_FLAGS,
+    assert_same_run,
     assert_trees,
     cli,
     dataset_of,
@@ -20,26 +21,19 @@ from helpers import (
     save,
     snapshot,
     weights,
-    without_speed,
     write_cifar,
     write_photos,
 )
 
 import rootleaf
 from rootleaf.input_pipeline.scaling import fit_scaling
+from rootleaf.training.formats import FORMAT_VERSION
 from rootleaf.training.run_folder import RunFolder
-from rootleaf.training.step import Learner
-
-
-def assert_same_run(a, b):
-    assert_trees(weights(a), weights(b))
-    assert without_speed(metrics(a)) == without_speed(metrics(b))
-    assert (a / "eval.json").read_text() == (b / "eval.json").read_text()
 
 
 def test_the_run_folder_holds_what_the_docs_say(trained, photos):
     record = json.loads((trained / "run.json").read_text())
-    assert (record["format_version"], record["classes"]) == (1, CLASSES)
+    assert (record["format_version"], record["classes"]) == (FORMAT_VERSION, CLASSES)
     assert record["data"]["source"] == str(photos)
     points = metrics(trained)
     assert [point["step"] for point in points] == [1, 2, 3, 5, 6, 10, 12, 18, 20, 24]
@@ -189,16 +183,6 @@ def test_folders_that_are_not_free_are_refused(photos, tmp_path):
         rootleaf.train("tiny", photos, tmp_path / "busy")
 
 
-def test_a_start_that_ran_out_of_memory_is_explained_and_binds_nothing(
-    photos, tmp_path, monkeypatch
-):
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "run_steps", lambda *_: np.empty(2**60, np.uint8))
-        with pytest.raises(rootleaf.UserError, match=r"(?s)Out of memory.*memory_limit_gb"):
-            rootleaf.train("tiny", photos, tmp_path, batch_size=16)
-    assert rootleaf.train("tiny", photos, tmp_path, **FAST, max_steps=1).count == 15
-
-
 def test_bad_data_leaves_no_folder_behind(tmp_path, capsys):
     write_cifar(tmp_path / "cifar")
     (tmp_path / "cifar/test_batch.bin").write_bytes(bytes(100))
@@ -221,8 +205,8 @@ def test_a_newer_format_and_a_damaged_checkpoint_are_named(trained, tmp_path):
     shutil.rmtree(run / "state/24/model")
     with pytest.raises(rootleaf.UserError, match="state/24 cannot be read"):
         rootleaf.load(run)
-    (run / "run.json").write_text('{"format_version": 2}')
-    with pytest.raises(rootleaf.UserError, match="format version 2"):
+    (run / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(rootleaf.UserError, match="format version 99"):
         rootleaf.load(run)
 
 

@@ -106,4 +106,5 @@ def baselines_table(scores: dict[str, Score]) -> str:
         for name, s in scores.items()
     ]
     _, split, images, _, _ = next(iter(scores.values()))
-    return f"{table([['method', 'top-1', 'seconds', 'settings'], *rows])}\n\n{split}: {images:,} images"
+    header = ["method", "top-1", "seconds", "settings"]
+    return f"{table([header, *rows])}\n\n{split}: {images:,} images"

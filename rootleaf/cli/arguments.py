@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Callable, Sequence
 
 from rootleaf.errors import UserError, suggestion
@@ -60,6 +61,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     flag(train, "--data", f"{_SOURCE} (default: the recipe's)")
     flag(train, "--workdir", "the run folder (default: runs/RECIPE)")
     flag(train, "--seeds", "such as 0,1,2: train each, in WORKDIR/seed-N", type=_seeds)
+    about = "train on several hosts: the first one's HOST:PORT, or auto to ask Slurm or a TPU pod"
+    flag(train, "--coordinator", about)
+    flag(train, "--process", "I/N: this is host I of N, counted from 0")
     flag(train, "--part", "I/N trains that share of a root and its leaves, beside the other parts")
 
     evaluate = command("eval", "score a run on every image of a split")
@@ -147,6 +151,18 @@ def _take_overrides(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return others, overrides
 
 
+def _process(coordinator: str | None, text: str | None) -> tuple[int | None, int | None]:
+    if coordinator in (None, "auto") and not text:
+        return None, None
+    match = re.fullmatch(r"(\d+)/(\d+)", text or "")
+    if not (match and int(match[1]) < int(match[2]) and re.fullmatch(r".+:\d+", coordinator or "")):
+        raise UserError(
+            "Several hosts take --coordinator=HOST:PORT with --process=I/N, where I is from 0 to "
+            "N - 1, or else --coordinator=auto alone."
+        )
+    return int(match[1]), int(match[2])
+
+
 def parse(words: Sequence[str]) -> argparse.Namespace:
     parser, flags = _parser()
     others, overrides = _take_overrides(words)
@@ -164,4 +180,6 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         )
         raise UserError(f"rootleaf {arguments.command} does not take {name}.{hint}")
     arguments.overrides = overrides
+    if arguments.command == "train":
+        arguments.process = _process(arguments.coordinator, arguments.process)
     return arguments

@@ -13,37 +13,31 @@ def train(arguments: Namespace) -> None:
     from rootleaf.configs._loading import load_recipe
 
     name, config = load_recipe(arguments.config, arguments.overrides)  # typos come before JAX
+    if arguments.seeds and "seed" in arguments.overrides:
+        raise UserError("Give --seeds or --config.seed, and not both.")
 
-    from rootleaf import api
+    from rootleaf.api.training import train_config, train_seeds
+    from rootleaf.reports.comparison import comparison_table, gather
     from rootleaf.reports.tables import evaluation_table
+    from rootleaf.training import hosts
 
+    if arguments.coordinator:
+        hosts.connect(arguments.coordinator, *arguments.process)
+    run = name, config, arguments.data, arguments.workdir, arguments.part
     if arguments.seeds:
-        from rootleaf.reports.comparison import comparison_table, gather
-
-        if "seed" in arguments.overrides:
-            raise UserError("Give --seeds or --config.seed, and not both.")
-        folders = api.train_seeds(
-            name, config, arguments.data, arguments.workdir, arguments.part, arguments.seeds
-        )
-        print(comparison_table(gather(folders)))
-        return
-    evaluation = api.train_config(name, config, arguments.data, arguments.workdir, arguments.part)
-    if evaluation:
+        folders = train_seeds(*run, arguments.seeds)
+        if hosts.is_leader():
+            print(comparison_table(gather(folders)))
+    elif (evaluation := train_config(*run)) and hosts.is_leader():
         print(evaluation_table(evaluation))
 
 
 def evaluate(arguments: Namespace) -> None:
-    from rootleaf import api
+    from rootleaf.api.evaluation import evaluate
     from rootleaf.reports.tables import evaluation_table
 
-    result = api.evaluate(
-        arguments.workdir,
-        arguments.data,
-        arguments.split,
-        arguments.batch_size,
-        arguments.memory_limit_gb,
-    )
-    print(evaluation_table(result))
+    what = arguments.workdir, arguments.data, arguments.split
+    print(evaluation_table(evaluate(*what, arguments.batch_size, arguments.memory_limit_gb)))
 
 
 def inspect(arguments: Namespace) -> None:
@@ -135,13 +129,8 @@ def reproduce(arguments: Namespace) -> None:
 
 
 def taxonomy(arguments: Namespace) -> None:
-    from rootleaf.hierarchy.taxonomy import (
-        HEADER,
-        check_unedited,
-        group_rows,
-        read_names,
-        read_tree,
-    )
+    from rootleaf.hierarchy.taxonomy import HEADER, check_unedited, group_rows
+    from rootleaf.hierarchy.tree_files import read_names, read_tree
     from rootleaf.reports.tables import groups_table
 
     output = arguments.output and check_output(arguments.output, ".csv")

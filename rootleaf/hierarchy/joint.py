@@ -66,7 +66,7 @@ class RootAndLeaves:
         if checkpoints.latest_step() is None:
             raise UserError(
                 f"Leaf {group + 1} ({self.taxonomy.groups[group]}) of {self._folder.path} is not "
-                "trained. Repeat the train command, or ask the root alone with --level=group."
+                "trained. Repeat the train command, or use the root alone: predict --level=group."
             )
         return checkpoints.restore_model()
 

@@ -38,11 +38,15 @@ def _score_slab(
 
 def score_hierarchy(hierarchy: RootAndLeaves, dataset: Dataset, split: str) -> Evaluation:
     rows, results = dataset.splits[split], []
+    # By true group, so that a slab needs few leaves: under a limit, each is loaded afresh.
+    order = np.argsort(hierarchy.taxonomy.group_of[dataset.labels[rows]], kind="stable")
     with console.progress(f"Scoring {split}", len(rows), "images") as advance:
-        for slab in np.array_split(rows, -(-len(rows) // hierarchy.slab_images)):
+        for slab in np.array_split(rows[order], -(-len(rows) // hierarchy.slab_images)):
             results.append(_score_slab(hierarchy, dataset.read(slab), dataset.labels[slab]))
             advance(len(slab))
-    *answers, routed, leaf_ranks = map(np.concatenate, zip(*results, strict=True))
+    *answers, routed, leaf_ranks = (
+        np.concatenate(column)[np.argsort(order)] for column in zip(*results, strict=True)
+    )
     large_leaves = max(map(len, hierarchy.taxonomy.members)) > 5
     return dataclasses.replace(
         summarise(dataset, split, Answers(*answers)),

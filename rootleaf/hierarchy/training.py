@@ -15,16 +15,16 @@ from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.groups import Taxonomy
 from rootleaf.input_pipeline.listing import TRAIN
 from rootleaf.input_pipeline.scaling import fit_scaling
-from rootleaf.nets.classifier import Classifier, Variables, without_heads
+from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.pretrain.stack import Pretraining
 from rootleaf.pretrain.targets import targets_of
 from rootleaf.training.fitting import Fitting, Start
 from rootleaf.training.model_folder import ModelFolder
 from rootleaf.training.networks import leaf_model, leaf_network, main_network
 from rootleaf.training.run_folder import RunFolder
-from rootleaf.training.task import Task
+from rootleaf.training.task import Task, last_steps
 
-_ROOT = -1  # in place of a group's number
+ROOT = -1  # in place of a group's number
 _SEED_STRIDE = 1_000_003  # so that no leaf shares its draws with a run that has a nearby seed
 
 
@@ -53,6 +53,21 @@ def _leaf_data(dataset: Dataset, taxonomy: Taxonomy, group: int) -> Dataset:
     classes = [dataset.classes[label] for label in taxonomy.members[group]]
     labels = taxonomy.place_in_group[own.labels]
     return dataclasses.replace(own, classes=classes, labels=labels, taxonomy=None)
+
+
+def folder_of(run: RunFolder, group: int) -> ModelFolder:
+    return run if group == ROOT else run.leaf(group)
+
+
+def last_steps_of(config: ConfigDict, dataset: Dataset) -> dict[int, int]:
+    """Return the step at which each of a run's networks stops, by group."""
+    labels, taxonomy = dataset.labels[dataset.splits[TRAIN]], dataset.taxonomy
+    stops = {ROOT: last_steps(config, config.epochs, len(labels))[1]}
+    if taxonomy and config.hierarchy.kind == "leaves":
+        images = np.bincount(taxonomy.group_of[labels]).tolist()
+        epochs = config.leaves.epochs or config.epochs
+        stops |= {g: last_steps(config, epochs, images[g])[1] for g in taxonomy.groups_with_leaves}
+    return stops
 
 
 class HierarchyTraining:
@@ -90,10 +105,7 @@ class HierarchyTraining:
         return Pretraining(self._config, network, self._dataset, self._scaling, path)
 
     def _name(self, group: int) -> str:
-        return "the root" if group == _ROOT else f"leaf {group + 1}"
-
-    def _folder_of(self, group: int) -> ModelFolder:
-        return self._folder if group == _ROOT else self._folder.leaf(group)
+        return "the root" if group == ROOT else f"leaf {group + 1}"
 
     @functools.cached_property
     def _largest_leaf(self) -> Task:
@@ -105,21 +117,22 @@ class HierarchyTraining:
 
     def _origin(self, group: int) -> tuple[str, float, Callable[[], Start] | None]:
         """Return what a leaf starts from, in words; its learning rate; and that start."""
-        settings, backbone = self._config.leaves, self._backbone
+        settings = self._config.leaves
         rate = settings.learning_rate or self._config.optimizer.learning_rate
         if group in self._targets.leaves:
             return "pretrained filters", rate, self._leaf_filters
         if group not in self._leaves[: settings.from_scratch]:
-            source = _ROOT if settings.warm_start == "root" else self._leaves[0]
+            source = ROOT if settings.warm_start == "root" else self._leaves[0]
             rate = settings.warm_learning_rate or rate
-            return self._name(source), rate, lambda: self._train(source)
-        if backbone and self._alike:
-            return self._config.weights, rate, lambda: Start(lambda: backbone)
-        return "scratch", rate, None
+        elif self._backbone and self._alike:
+            source = ROOT  # which has the user's `weights` in it
+        else:
+            return "scratch", rate, None
+        return self._name(source), rate, lambda: self._train(source)
 
     def _job(self, group: int) -> tuple[str, Task, Callable[[], Start] | None]:
         config = self._config
-        if group == _ROOT:
+        if group == ROOT:
             data = _root_data(self._dataset, self._taxonomy)
             task = Task(config, self._root, data, self._backbone, self._scaling)
             return f"Root: {len(data.classes):,} groups", task, self._root_filters
@@ -139,7 +152,7 @@ class HierarchyTraining:
 
     def _train(self, group: int) -> Start:
         if group not in self._trained:
-            folder = self._folder_of(group)
+            folder = folder_of(self._folder, group)
             title, task, start = self._job(group)
             with folder.locked(wait=self._part is not None):
                 fitting = Fitting(task, folder, start)
@@ -148,24 +161,18 @@ class HierarchyTraining:
                         start()
                     console.say(title)
                     fitting.run()
-            self._trained[group] = Start(
-                lambda: without_heads(folder.checkpoints.restore_model()), fitting.cut_short
-            )
+            self._trained[group] = fitting.as_start()
         return self._trained[group]
-
-    def _is_finished(self, group: int) -> bool:
-        data, config = self._dataset, self._config
-        images = self._taxonomy.group_of[data.labels[data.splits[TRAIN]]]
-        count = len(images) if group == _ROOT else int(np.sum(images == group))
-        epochs = config.epochs if group == _ROOT else config.leaves.epochs or config.epochs
-        end = epochs * -(-count // config.batch_size)
-        step = self._folder_of(group).checkpoints.latest_step() or 0
-        return step >= min(end, config.max_steps or end)
 
     def run(self) -> list[str]:
         """Train this part's share, and name the networks that are still unfinished."""
         number, of = self._part or (1, 1)
-        jobs = [_ROOT, *self._leaves]
-        for group in jobs[(number - 1) % of :: of]:
+        stops = last_steps_of(self._config, self._dataset)
+        for group in [*stops][(number - 1) % of :: of]:
             self._train(group)
-        return [self._name(g) for g in jobs if g not in self._trained and not self._is_finished(g)]
+        steps = {group: folder_of(self._folder, group).checkpoints.latest_step() for group in stops}
+        if behind := [group for group, stop in stops.items() if (steps[group] or 0) < stop]:
+            return [*map(self._name, behind)]
+        for group in stops:  # another part's leaf may have begun from weights that have trained on
+            self._train(group)
+        return []

@@ -80,6 +80,7 @@ class Tree:
                 self._parent[node] = chosen.get(node, TOP)
                 self._children[self._parent[node]].append(node)
                 node = self._parent[node]
+        self.roots = self._children[TOP]
         self._upwards = [*sorted(self._parent, key=lambda node: -depth.get(node, 1)), TOP]
 
     def ancestors(self, node: str) -> list[str]:

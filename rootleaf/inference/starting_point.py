@@ -58,7 +58,8 @@ def resolve_start(
         config.freeze = "false"
         return None
     if config.freeze == "auto":
-        config.freeze = earlier.config.freeze if earlier else str(devices.on_cpu()).lower()
+        cheap = devices.on_cpu() and config.hierarchy.kind != "leaves"  # leaves train whole anyway
+        config.freeze = earlier.config.freeze if earlier else str(cheap).lower()
     if earlier and (earlier.config.weights != config.weights or folder.checkpoints.latest_step()):
         # A continued run needs nothing outside its folder, and keeps its choices on any device.
         _adopt(config, earlier.config)

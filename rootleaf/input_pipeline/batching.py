@@ -79,8 +79,16 @@ def prefetched(
         iterator.close()
 
 
+def _take(layout: Layout, data: Block, order: jax.Array, block: jax.Array) -> Block:
+    indices = layout.indices(order, block)
+    return Block(*(jnp.take(column, indices, axis=0, mode="clip") for column in data))
+
+
 class Feed:
-    """Training blocks, gathered on the device if the data is resident and streamed otherwise."""
+    """Training blocks, gathered on the device if the data is resident and streamed otherwise.
+
+    `own` is this host's places among the layout's devices, whose images alone it streams.
+    """
 
     def __init__(
         self,
@@ -91,8 +99,10 @@ class Feed:
         *,
         resident: bool,
         threads: int = 2,
+        own: slice = slice(None),
     ) -> None:
         self._dataset, self._layout, self._threads = dataset, layout, threads
+        self._own = own
         self._examples = len(dataset.splits[TRAIN])
         self.steps_per_epoch = layout.steps_for(self._examples)
         self._key = stream_key(seed, ORDER)
@@ -101,26 +111,22 @@ class Feed:
         self._data = None
         if resident:
             self._data = jax.device_put(self._read(np.arange(self._examples)), self._whole)
-            self._gather = jax.jit(self._take, out_shardings=self._divided)
+            self._gather = jax.jit(_take, static_argnums=0, out_shardings=self._divided)
 
     def _read(self, indices: np.ndarray) -> Block:
         rows = self._dataset.splits[TRAIN][indices]
         inputs = self._dataset.read(rows.ravel())
         return Block(inputs.reshape(*rows.shape, -1), self._dataset.labels[rows])
 
-    def _take(self, data: Block, order: jax.Array, block: jax.Array) -> Block:
-        indices = self._layout.indices(order, block)
-        return Block(*(jnp.take(column, indices, axis=0, mode="clip") for column in data))
-
     def blocks(self, epoch: int, numbers: range) -> Iterator[Block]:
         order = epoch_order(self._key, epoch, self._examples)
         if self._data is not None:
             order = jax.device_put(order, self._whole)
-            return (self._gather(self._data, order, number) for number in numbers)
+            return (self._gather(self._layout, self._data, order, number) for number in numbers)
         host_order = np.asarray(order)
 
         def load(number: int) -> Block:
-            block = self._read(self._layout.indices(host_order, number))
+            block = self._read(self._layout.indices(host_order, number)[self._own])
             return jax.device_put(block, self._divided)
 
         return prefetched(load, numbers, self._threads)

@@ -6,12 +6,14 @@ photo decodes just that photo.
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +26,11 @@ from rootleaf.input_pipeline.decoding import Decoded, Decoder, digest_of
 from rootleaf.input_pipeline.listing import Listing
 from rootleaf.input_pipeline.parallel import decode_slabs
 
-_VERSION = 1  # raise it when the decoder's output changes
+_VERSION = 2  # raise it when the decoder's output changes
 _SLAB_BYTES = 16_000_000
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS files (stamp TEXT PRIMARY KEY, digest, peak, problem) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS pixels (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS pixels (digest TEXT PRIMARY KEY, row INTEGER, checksum) WITHOUT ROWID;
 """
 
 
@@ -37,6 +39,7 @@ class Entry(NamedTuple):
     peak: int | None = None
     problem: str = ""
     row: int | None = None  # None if the pixels are not stored
+    checksum: int | None = None  # of the stored pixels
 
 
 class RowFile:
@@ -67,8 +70,26 @@ class ImageCache:
         self._folder = cache_folder("images", f"{decoder.image_size}px-{settings}")
         self._pixels = self._folder / "pixels.bin"
 
-    def reader(self) -> RowFile:
-        return RowFile(self._pixels, self._shape, np.uint8)
+    def reader(
+        self, entries: Sequence[Entry], decode: Callable[[int], np.ndarray]
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """Return a reader of `entries`. One whose pixels are damaged is decoded and put right."""
+        stored, sums = np.array([(entry.row or 0, entry.checksum or 0) for entry in entries]).T
+        file = RowFile(self._pixels, self._shape, np.uint8)
+        warn_once = functools.cache(console.warn)
+
+        def read(numbers: np.ndarray) -> np.ndarray:
+            images = file.read(stored[numbers])
+            found = np.fromiter(map(zlib.crc32, images), np.int64, len(images))
+            for place in np.flatnonzero(found != sums[numbers]):
+                warn_once(f"The image cache {self._folder} is damaged, and is being mended.")
+                images[place] = decode(int(numbers[place]))
+                with self._pixels.open("r+b") as pixels:
+                    pixels.seek(stored[numbers[place]] * self._row_bytes)
+                    pixels.write(images[place])
+            return images
+
+        return read
 
     @contextlib.contextmanager
     def _index(self) -> Iterator[sqlite3.Connection]:
@@ -99,9 +120,12 @@ class ImageCache:
             for stamp, (digest, pixels, peak, problem) in zip(stamps, slab, strict=True):
                 index.execute("REPLACE INTO files VALUES (?,?,?,?)", (stamp, digest, peak, problem))
                 if store and pixels is not None:
-                    new = index.execute("INSERT OR IGNORE INTO pixels VALUES (?,?)", (digest, row))
-                    if new.rowcount:
-                        file.write(np.ascontiguousarray(pixels).data)
+                    content = np.ascontiguousarray(pixels).data
+                    values = digest, row, zlib.crc32(content)
+                    if index.execute(
+                        "INSERT OR IGNORE INTO pixels VALUES (?,?,?)", values
+                    ).rowcount:
+                        file.write(content)
                         row += 1
             file.flush()
             os.fsync(file.fileno())
@@ -116,8 +140,8 @@ class ImageCache:
 
             def look_up() -> list[Entry | None]:
                 query = (
-                    "SELECT digest, peak, problem, row FROM files LEFT JOIN pixels USING (digest) "
-                    "WHERE stamp = ?"
+                    "SELECT digest, peak, problem, row, checksum "
+                    "FROM files LEFT JOIN pixels USING (digest) WHERE stamp = ?"
                 )
                 with index:
                     index.execute("BEGIN")  # one lock for all the queries

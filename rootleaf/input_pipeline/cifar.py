@@ -15,7 +15,8 @@ from rootleaf.errors import UserError
 from rootleaf.input_pipeline.listing import TEST, TRAIN, Listing, Sample, array_listing
 
 _IMAGE_BYTES = 3 * 32 * 32
-_LARGEST_FILE_BYTES = 500_000_000  # the largest real one has 155 MB
+_LARGEST_BYTES = 1_000_000_000  # of an archive, packed or unpacked; a real one has under 0.2 GB
+_MOST_MEMBERS = 1000
 _AGAIN = "Download or unpack it again."
 
 
@@ -107,8 +108,16 @@ def _records(content: bytes, edition: Edition, classes: int) -> _Batch:
 def _archive_files(path: Path) -> Iterator[tuple[str, bytes]]:
     """Read CIFAR's files into memory. Nothing is unpacked, so no member can write anywhere."""
 
+    sizes: list[int] = []
+
     def wanted(name: str, size: int) -> bool:
-        return PurePosixPath(name).name in _FILE_NAMES and size <= _LARGEST_FILE_BYTES
+        sizes.append(size)
+        if max(sum(sizes), path.stat().st_size) > _LARGEST_BYTES or len(sizes) > _MOST_MEMBERS:
+            raise UserError(
+                f"{path} is over the limit of 1 GB or {_MOST_MEMBERS:,} files for a CIFAR archive. "
+                "If it holds images, unpack it first."
+            )
+        return PurePosixPath(name).name in _FILE_NAMES
 
     if path.suffix.lower() == ".zip":
         with zipfile.ZipFile(path) as zipped:
@@ -118,10 +127,10 @@ def _archive_files(path: Path) -> Iterator[tuple[str, bytes]]:
         return
     with tarfile.open(path) as tar:
         for member in tar:
-            if member.isfile() and wanted(member.name, member.size):
+            if wanted(member.name, member.size) and member.isfile():
                 yield member.name, tar.extractfile(member).read()  # type: ignore[union-attr]
-        while tar.fileobj.read(1 << 20):  # gzip verifies its checksum only at the very end
-            pass
+        while tail := tar.fileobj.read(1 << 20):  # gzip verifies its checksum only at the very end
+            wanted("", len(tail))
 
 
 def _read_files(path: Path) -> dict[str, bytes]:

@@ -15,7 +15,7 @@ from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
 from rootleaf.input_pipeline.cache import Entry, ImageCache
 from rootleaf.input_pipeline.decoding import Decoder, digest_of, is_dim
-from rootleaf.input_pipeline.groups import Taxonomy, read_groups, taxonomy_of
+from rootleaf.input_pipeline.groups import Grouping, Taxonomy, read_groups, taxonomy_of
 from rootleaf.input_pipeline.listing import (
     SPLITS,
     TEST,
@@ -120,9 +120,6 @@ def decode_listing(listing: Listing, config: ConfigDict) -> tuple[list[Entry], R
 
     cache = ImageCache(decoder)
     entries = cache.fill(listing, config.cache_limit_gb * 1e9)
-    if all(entry.row is not None or entry.problem for entry in entries):
-        stored, file = np.array([entry.row or 0 for entry in entries]), cache.reader()
-        return entries, lambda rows: file.read(stored[rows])
 
     def decode_again(row: int) -> np.ndarray:
         decoded = decoder.attempt(listing.fetch(row))
@@ -130,6 +127,8 @@ def decode_listing(listing: Listing, config: ConfigDict) -> tuple[list[Entry], R
             raise UserError(f"{listing.samples[row].name} changed during the run. Put it back.")
         return decoded.pixels
 
+    if entries and all(entry.row is not None or entry.problem for entry in entries):
+        return entries, cache.reader(entries, decode_again)
     console.say("The images are too large to cache, so they are decoded as they are read.")
     return entries, lambda rows: np.stack([decode_again(row) for row in rows.tolist()])
 
@@ -187,9 +186,16 @@ def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndar
     return np.array([numbers[sample.label] for sample in samples], np.int32)
 
 
-def load_dataset(source: PathLike, config: ConfigDict, scoring: Scoring | None = None) -> Dataset:
+def load_dataset(
+    source: PathLike,
+    config: ConfigDict,
+    scoring: Scoring | None = None,
+    grouping: Grouping | None = None,
+) -> Dataset:
+    """`grouping` stands in for the file that `config.groups` names."""
     source = absolute_source(source)
-    grouping = read_groups(config.groups) if config.groups and not scoring else None
+    if config.groups and not (scoring or grouping):
+        grouping = read_groups(config.groups)
     if config.levels is None:
         nested = grouping.names_are_nested if grouping else config.hierarchy.kind != "flat"
         config.levels = 2 if nested else 1

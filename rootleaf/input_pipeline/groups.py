@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
 from rootleaf.input_pipeline.manifest_labels import spellings
-from rootleaf.input_pipeline.pairs import read_columns
+from rootleaf.input_pipeline.pairs import loosely, read_pairs
 
 ANCESTOR_SEPARATOR = " > "
 
@@ -23,9 +23,9 @@ CLASS_TITLES = (
     "child|leaf name|id"
 )
 _TITLES = {
-    "class": CLASS_TITLES,
     "group": "groups? (group|superclass|coarse|parent)(label|name|class|category|id)? "
     "genus|family|department|category",
+    "class": CLASS_TITLES,
     "ancestors": "ancestors",
 }
 
@@ -84,14 +84,9 @@ class Taxonomy:
 
 class _Entry(NamedTuple):
     line: int
+    names: list[str]  # the row's cells that may name a class, the likeliest first
     group: str
     ancestors: str
-
-
-def _loosely(name: str) -> str:
-    """What is left of a name that has been typed, or been through a spreadsheet."""
-    name = " ".join(name.split()).casefold()
-    return name.lstrip("0") if name.isdecimal() else name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,48 +94,70 @@ class Grouping:
     """A class,group file."""
 
     path: PathLike
-    entries: dict[str, _Entry]
+    entries: list[_Entry]
+
+    @classmethod
+    def recorded(cls, classes: Sequence[str], taxonomy: Taxonomy) -> "Grouping":
+        rows = zip(classes, taxonomy.group_names, taxonomy.ancestors, strict=True)
+        return cls("run.json", [_Entry(0, [name], *rest) for name, *rest in rows])
 
     @property
     def names_are_nested(self) -> bool:
-        return all("/" in name for name in self.entries)
+        return all("/" in entry.names[0] for entry in self.entries)
+
+    def _matches(self, classes: Sequence[str], column: int) -> dict[str, list[_Entry]]:
+        exact, alike = collections.defaultdict(list), collections.defaultdict(list)
+        for entry in self.entries:
+            exact[entry.names[column]].append(entry)
+            alike[loosely(entry.names[column])].append(entry)
+        found = {}
+        for name in classes:
+            forms = name, name.rpartition("/")[2]
+            options = (rows for form in forms for rows in (exact[form], alike[loosely(form)]))
+            if rows := next(filter(None, options), None):
+                found[name] = rows
+        return found
 
     def taxonomy(self, classes: Sequence[str]) -> Taxonomy:
-        alike = collections.defaultdict(list)
-        for name in self.entries:
-            alike[_loosely(name)].append(self.entries[name])
-
-        def find(name: str) -> _Entry | None:
-            for form in name, name.rpartition("/")[2]:
-                found = [self.entries[form]] if form in self.entries else alike[_loosely(form)]
-                if len({entry.group for entry in found}) == 1:
-                    return found[0]
-            return None
-
-        found = {name: entry for name in classes if (entry := find(name))}
+        """The classes are in whichever column has most of them: IDs, say, or names."""
+        columns = range(len(self.entries[0].names))
+        found = max((self._matches(classes, column) for column in columns), key=len)
         if missing := [name for name in classes if name not in found]:
-            hint = suggestion(missing[0], self.entries).replace("Did you mean", "Is it")
+            listed = [entry.names[0] for entry in self.entries]
+            hint = suggestion(missing[0], listed).replace("Did you mean", "Is it")
             if not found:
-                hint = " If the folders are GROUP/CLASS, add --config.levels=2."
+                hint = f" It has {some(listed, 3)}. For GROUP/CLASS folders, add --config.levels=2."
             raise UserError(
                 f"{self.path} gives no group for {some(missing)}. "
                 f"It needs a class,group row for each class of the data.{hint}"
             )
-        return Taxonomy([e.group for e in found.values()], [e.ancestors for e in found.values()])
+        for name, (first, *others) in found.items():
+            if other := next((entry for entry in others if entry.group != first.group), None):
+                raise UserError(
+                    f"{self.path}, line {other.line} puts {name} in {other.group!r}, but line "
+                    f"{first.line} puts it in {first.group!r}. Keep one of them."
+                )
+        entries = [rows[0] for rows in found.values()]
+        return Taxonomy([e.group for e in entries], [e.ancestors for e in entries])
 
 
 def read_groups(path: PathLike) -> Grouping:
-    rows = [row for row in read_columns(path, _TITLES) if row.cells[0]]
-    spelt = spellings(Path(path), (row.cells[1] for row in rows))
-    entries: dict[str, _Entry] = {}
-    for line, (name, group, ancestors) in rows:
-        if spelt[group]:
-            first = entries.setdefault(name, _Entry(line, spelt[group], ancestors))
-            if first.group != spelt[group]:
-                raise UserError(
-                    f"{path}, line {line} puts {name} in {group!r}, but line {first.line} puts it "
-                    f"in {first.group!r}. Keep one of them."
-                )
+    titles, columns, rows = read_pairs(path, ("class", "group"), _TITLES)
+    naming = [columns["class"]]
+    naming += [i for i, title in enumerate(titles) if title and i not in columns.values()]
+    spelt = spellings(Path(path), (row.cell(columns["group"]) for row in rows))
+    entries = [
+        _Entry(
+            row.line,
+            [row.cell(column) for column in naming],
+            spelt[row.cell(columns["group"])],
+            row.cell(columns["ancestors"]) if "ancestors" in columns else "",
+        )
+        for row in rows
+        if row.cell(naming[0]) and spelt[row.cell(columns["group"])]
+    ]
+    if not entries:
+        raise UserError(f"{path} has no row with both a class and a group.")
     return Grouping(path, entries)
 
 

@@ -17,6 +17,7 @@ from rootleaf.input_pipeline.walking import IMAGE_SUFFIXES
 
 _DELIMITERS = ",;\t| "
 _HEADER_SEARCH_ROWS = 100
+_LARGEST_BYTES = 2_000_000_000  # all of ImageNet-21K would take 0.6 GB
 
 # Header names, as lower-case words with single spaces, or run together.
 _HEADERS = {
@@ -58,6 +59,8 @@ def mentions_image(text: str) -> bool:
 
 
 def read_text(path: Path) -> str:
+    if (size := path.stat().st_size) > _LARGEST_BYTES:
+        raise UserError(f"{path} has {size / 1e9:.1f} GB, but the limit for a table is 2.")
     # Spreadsheets save UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
     return UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 

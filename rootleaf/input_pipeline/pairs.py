@@ -5,14 +5,21 @@ import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
 from rootleaf.input_pipeline.listing import class_name, words
 from rootleaf.input_pipeline.manifest_table import Row, read_text, split_rows
 
-_DELIMITERS = "\t,;| "
+DELIMITERS = "\t,;| "
 _SEARCH_ROWS = 100
+
+
+class Pairs(NamedTuple):
+    titles: list[str]  # the header's, as lower-case letters; empty if there is none
+    columns: dict[str, int]  # of each role that was found
+    rows: list[Row]
 
 
 def text_of(path: PathLike) -> str:
@@ -26,31 +33,36 @@ def text_of(path: PathLike) -> str:
     return re.sub(r"(?m)^#(?: [^\r\n]*)?(?=\r|$)", "", class_name(text.rstrip("\0")))
 
 
-def _header_columns(row: Row, titles: Mapping[str, str]) -> dict[str, int]:
+def loosely(name: str) -> str:
+    """Return what is left of a name that has been typed, or been through a spreadsheet."""
+    name = " ".join(name.split()).casefold()
+    number = re.fullmatch(r"0*([0-9]+)(\.0+)?", name)  # pandas writes 2.0 in a column with a gap
+    return number[1] if number else name
+
+
+def titles_of(row: Row) -> list[str]:
+    return ["".join(words(re.sub(r"\(.*\)|\[.*\]", "", cell))) for cell in row.cells]
+
+
+def header_columns(row: Row, patterns: Mapping[str, str]) -> dict[str, int]:
     """Return the column of each role that `row` names. A role's first pattern is its best."""
-    names = ["".join(words(re.sub(r"\(.*\)|\[.*\]", "", cell))) for cell in row.cells]
     columns: dict[str, int] = {}
-    for role, patterns in titles.items():
-        for pattern, (i, name) in itertools.product(patterns.split(), enumerate(names)):
-            if i not in columns.values() and re.fullmatch(pattern, name):
+    for role, choices in patterns.items():
+        for pattern, (i, title) in itertools.product(choices.split(), enumerate(titles_of(row))):
+            if i not in columns.values() and re.fullmatch(pattern, title):
                 columns.setdefault(role, i)
     return columns
 
 
-def read_columns(path: PathLike, titles: Mapping[str, str]) -> list[Row]:
-    """Return the rows of a table, each with one cell for each role in `titles`, in that order.
-
-    `titles` has patterns for each role's header. The first two roles are needed, and with no
-    header they are the only two columns.
-    """
-    text, needed = text_of(path), list(titles)[:2]
-    candidates = []
-    for delimiter in _DELIMITERS:
+def read_pairs(path: PathLike, needed: tuple[str, str], patterns: Mapping[str, str]) -> Pairs:
+    """Read a table whose header matches `patterns`, or which has just the two `needed` columns."""
+    text, candidates = text_of(path), []
+    for delimiter in DELIMITERS:
         try:
             top = list(itertools.islice(split_rows(text, delimiter), _SEARCH_ROWS))
         except csv.Error:
             continue
-        found = ((row, _header_columns(row, titles)) for row in top)
+        found = ((row, header_columns(row, patterns)) for row in top)
         header = next((pair for pair in found if all(role in pair[1] for role in needed)), None)
         wide = sum(len(row.cells) > 1 for row in top)
         if header or 2 * wide >= max(len(top), 1):
@@ -66,10 +78,11 @@ def read_columns(path: PathLike, titles: Mapping[str, str]) -> list[Row]:
     if header:
         first, columns = header
         rows = [row for row in rows if row.line > first.line and row.cells != first.cells]
-        width = len(first.cells)
+        titles = titles_of(first)
     else:
-        columns, width = {role: i for i, role in enumerate(needed)}, 2
+        columns, titles = {role: i for i, role in enumerate(needed)}, []
         rows = list(itertools.dropwhile(lambda row: len(row.cells) < 2, rows))  # a title
+    width = len(titles) or 2
     for row in rows:
         if any(re.search(f"[\r\n].*[{delimiter}]", row.cell(columns[role])) for role in needed):
             raise UserError(f"{path}, line {row.line}: a cell runs on. Is a quote left open?")
@@ -81,7 +94,4 @@ def read_columns(path: PathLike, titles: Mapping[str, str]) -> list[Row]:
             )
     if not rows:
         raise UserError(f"{path} has a header and nothing else.")
-    return [
-        Row(row.line, [row.cell(columns[role]) if role in columns else "" for role in titles])
-        for row in rows
-    ]
+    return Pairs(titles, columns, rows)

@@ -26,13 +26,13 @@ def absolute_source(source: PathLike) -> str:
     return str(source if _is_named(str(source)) else Path(source).expanduser().absolute())
 
 
-def check_exists(source: str) -> None:
+def check_exists(source: str, flag: str = "--data") -> None:
     path = Path(source)
     if not _is_named(source) and not path.exists():
         beside = [entry.name for entry in path.parent.glob("*")]
         raise UserError(
             f"The data source {path} does not exist.{suggestion(path.name, beside)} "
-            "--data takes an image folder, a CSV manifest, CIFAR's folder or archive, or tfds:NAME."
+            f"{flag} takes an image folder, a CSV manifest, CIFAR's folder or archive or tfds:NAME."
         )
 
 

@@ -11,12 +11,13 @@ from rootleaf.errors import UserError
 from rootleaf.input_pipeline import cifar
 from rootleaf.input_pipeline.dataset import Dataset, Placed, decode_listing
 from rootleaf.input_pipeline.listing import TRAIN, Listing, Sample
-from rootleaf.input_pipeline.sources import list_source
+from rootleaf.input_pipeline.sources import check_exists, list_source
 from rootleaf.input_pipeline.walking import file_stamp, walk
 
 
 def _list(source: str) -> Listing:
     path = Path(source)
+    check_exists(source, "pretrain.data")
     if not path.is_dir() or cifar.find_folder(path):
         listing = list_source(source, 1)
         return listing.subset([i for i, s in enumerate(listing.samples) if s.split in ("", TRAIN)])

@@ -30,7 +30,7 @@ from rootleaf.pretrain.crbm import Crbm, Penalties, Watched, Weights
 from rootleaf.pretrain.pictures import draw_filters
 from rootleaf.training.fitting import Start
 from rootleaf.training.metrics_log import open_after
-from rootleaf.training.model_folder import ModelFolder
+from rootleaf.training.model_folder import ELSEWHERE, ModelFolder
 from rootleaf.training.signals import deferred_signals
 from rootleaf.training.step import State
 
@@ -74,10 +74,21 @@ class Pretraining:
         self._layers = layers if FROZEN in layers[0].path else layers[: config.pretrain.layers]
         self._crbms = [Crbm(layer, gaussian=not i) for i, layer in enumerate(self._layers)]
         self._config, self._labelled, self._scaling, self._path = config, labelled, scaling, path
+        # A mistake must show now, and not after days of other networks' training. Once they have
+        # been learned from, the images need not be kept.
+        if config.pretrain.data and (Path(config.pretrain.data).exists() or not path.exists()):
+            _ = self._data
 
     @functools.cached_property
     def _data(self) -> Dataset:
-        return load_unlabelled(self._config, self._labelled)
+        data = load_unlabelled(self._config, self._labelled)
+        first = ModelFolder(self._path / "layer1").read_progress()
+        if first and first["data"] != data.fingerprint():
+            raise UserError(
+                f"{self._path} has learned from other images than those in {data.source}. "
+                f"Give those as pretrain.data. {ELSEWHERE}"
+            )
+        return data
 
     def _visible(self, below: Sequence[Weights], pixels: jax.Array) -> jax.Array:
         x = scale(pixels.reshape(-1, *self._data.input_shape), self._scaling)
@@ -119,8 +130,7 @@ class Pretraining:
     ) -> State:
         config, depth, step = self._config, len(below), int(state.step)
         size, rows = config.pretrain.batch_size, self._data.splits[TRAIN]
-        if progress.setdefault("data", self._data.fingerprint()) != self._data.fingerprint():
-            raise UserError(f"The images that {folder.path} was learning from have changed.")
+        progress["data"] = self._data.fingerprint()
         values = size * math.prod(self._data.input_shape)
         layout = Layout(size, block_steps=min(max(_BLOCK_VALUES // values, 1), 50))
         mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("one",))
@@ -151,7 +161,7 @@ class Pretraining:
                     console.say(line.format(**point, **means))
                     sums = jax.tree.map(jnp.zeros_like, sums)
                 overdue = time.monotonic() - saved_at >= config.checkpoint_every_seconds
-                if overdue or signals or step == stop:
+                if overdue or signals.caught or step == stop:
                     if not np.isfinite(state.params.kernel).all():
                         raise UserError(
                             f"The CRBM's weights are not finite at step {step:,}. "
@@ -162,35 +172,34 @@ class Pretraining:
                     progress["sums"] = [float(value) for value in sums]
                     folder.checkpoints.save(state, state.params._asdict(), progress)
                     saved_at = time.monotonic()
-                    if signals:
-                        raise Interrupted(step, signals[0])
+                    if signals.caught:
+                        raise Interrupted(step, signals.caught)
         return state
 
-    def _layer(self, below: list[Weights], cut_short: str) -> tuple[Weights, str]:
-        """Bring a layer up to date, and say where max_steps has stopped it and those below."""
+    def _layer(self, below: list[Weights], steps_below: str) -> tuple[State, bool]:
+        """Bring a layer up to date, and say whether max_steps has stopped it."""
         folder = ModelFolder(self._path / f"layer{len(below) + 1}")
         checkpoints, state = folder.checkpoints, self._first_state(len(below))
         with folder.locked(wait=True):
-            progress: dict[str, Any] = {"cut_short": cut_short, "sums": [0] * 4, "end": math.inf}
-            if checkpoints.latest_step():
-                saved = checkpoints.restore_progress()
-                if saved["cut_short"] == cut_short:
+            checkpoints.set_aside_damaged()
+            progress: dict[str, Any] = {"below": steps_below, "sums": [0] * 4, "end": math.inf}
+            if saved := folder.read_progress():
+                if saved["below"] == steps_below:
                     state, progress = checkpoints.restore_training(state), saved
-                else:
+                else:  # max_steps has been raised, and the layers below have trained on
                     checkpoints.clear()
             if int(state.step) < min(progress["end"], self._config.max_steps or math.inf):
                 state = self._train(folder, below, state, progress)
-        stopped = f"step {int(state.step)};" if int(state.step) < progress["end"] else ""
-        return jax.device_get(state.params), cut_short + stopped
+        return jax.device_get(state), int(state.step) < progress["end"]
 
     @functools.cached_property
     def _start(self) -> Start:
         stack: list[Weights] = []
-        cut_short = ""
+        steps, cut_short = "", False
         for _ in self._layers:
-            weights, cut_short = self._layer(stack, cut_short)
-            stack = [*stack, weights]
-        return Start(lambda: hand_over(self._layers, stack), cut_short)
+            state, cut_short = self._layer(stack, steps)
+            stack, steps = [*stack, state.params], f"{steps} {state.step}"
+        return Start(lambda: hand_over(self._layers, stack), steps, cut_short)
 
     def __call__(self) -> Start:
         return self._start

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from rootleaf import console
 from rootleaf.errors import UserError, suggestion
 from rootleaf.input_pipeline.groups import Taxonomy
 
@@ -17,8 +18,8 @@ def targets_of(config: ConfigDict, taxonomy: Taxonomy | None) -> Targets:
     """`taxonomy` is that of the run's leaves, if it has any."""
     groups = taxonomy.groups if taxonomy else []
     every = frozenset(taxonomy.groups_with_leaves if taxonomy else ())
-    known = {str(i + 1): Targets(False, every & {i}) for i in range(len(groups))}
-    known |= {name: Targets(False, every & {i}) for i, name in enumerate(groups)}
+    known = {name: Targets(False, every & {i}) for i, name in enumerate(groups)}
+    known |= {str(i + 1): Targets(False, every & {i}) for i in range(len(groups))}
     known |= {"leaves": Targets(False, every)} if groups else {}
     known |= {"all": Targets(True, every), "root": Targets(True, frozenset())}
 
@@ -31,6 +32,8 @@ def targets_of(config: ConfigDict, taxonomy: Taxonomy | None) -> Targets:
                 f"pretrain.targets has {name!r}, but takes all{leaves if groups else ''}."
                 + suggestion(name, known)
             )
+        if not any(known[name]):
+            console.warn(f"pretrain.targets has {name!r}, a group of one class, which has no leaf.")
     found = [known[name] for name in names]
     targets = Targets(any(t.root for t in found), frozenset().union(*(t.leaves for t in found)))
 

@@ -67,7 +67,7 @@ def chart(
         axes = figure.add_axes((0.16, 0.17, 0.8, 0.79), xlabel=x_label)
         for line in lines:
             x = _thinned(line.x)
-            style = ("--" if line.dashed else "-") + "." * (len(x) < 25 and not line.dashed)
+            style = ":" if line.dashed else ".-" if len(x) < 25 else "-"
             axes.plot(x, _thinned(line.y), style, color=line.colour, linewidth=1.6)
             if line.band:
                 low, high = map(_thinned, line.band)

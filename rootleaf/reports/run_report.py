@@ -20,7 +20,7 @@ from rootleaf.training.evaluation import Answers, Evaluation
 from rootleaf.training.model_folder import ModelFolder
 from rootleaf.training.run_folder import RunFolder
 
-_MISTAKES, _SAMPLES = 12, 6
+_MISTAKES, _SAMPLES = 12, 8
 _THUMBNAIL_SIDE = 192
 _SPARK_POINTS = 40
 

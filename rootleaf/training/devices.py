@@ -37,6 +37,16 @@ def count() -> int:
     return jax.local_device_count()
 
 
+def total() -> int:
+    """Count the devices of every host."""
+    return jax.device_count()
+
+
+def own() -> slice:
+    """Return this host's places among all the devices."""
+    return slice(jax.process_index() * count(), (jax.process_index() + 1) * count())
+
+
 def mesh() -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
 
@@ -50,13 +60,15 @@ def data_parallel(
 ) -> Any:
     """pmap `function(whole, whole, divided)`, whose last argument has a leading device axis.
 
-    Nothing checks an undivided output: `function` must make it equal on all devices.
+    Nothing checks an undivided output: `function` must make it equal on the devices of all hosts.
+    A divided one is this host's own work.
     """
     return jax.pmap(
         function,
         AXIS,
         in_axes=(None, None, 0),
         out_axes=0 if divided_output else None,
+        devices=jax.local_devices() if divided_output else None,
         donate_argnums=(0,) if donate_first else (),
     )
 
@@ -83,17 +95,17 @@ def resident_bytes() -> float:
 
 
 def check_batch_size(batch_size: int) -> None:
-    if batch_size % count():
-        fitting = max(1, round(batch_size / count())) * count()
+    if batch_size % total():
+        fitting = max(1, round(batch_size / total())) * total()
         raise UserError(
-            f"batch_size is {batch_size}, which the {count()} devices do not divide. "
-            f"Use a multiple of {count()}, such as --config.batch_size={fitting}."
+            f"batch_size is {batch_size}, which the {total()} devices do not divide. "
+            f"Use a multiple of {total()}, such as --config.batch_size={fitting}."
         )
 
 
 def announce(precision: str) -> None:
     kind = jax.local_devices()[0].device_kind
-    console.say(f"Device: {count()} x {kind}, {compute_dtype(precision)}")
+    console.say(f"Device: {total()} x {kind}, {compute_dtype(precision)}")
     if on_cpu() and shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
         console.warn(
             "NVIDIA's driver is installed, but JAX is running on the CPU. "

@@ -15,7 +15,7 @@ from rootleaf import console
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.scaling import scale
 from rootleaf.nets.classifier import Classifier, Variables
-from rootleaf.training import devices
+from rootleaf.training import devices, hosts
 
 
 def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
@@ -174,7 +174,7 @@ class Evaluator:
         self._outputs = network.classes
 
     def __call__(self, variables: Variables, dataset: Dataset, split: str) -> Evaluation:
-        rows = dataset.splits[split]
+        rows = hosts.share(dataset.splits[split])
         size = batch_size_for(dataset.input_shape, len(rows), self._batch_size)
         pieces = (rows[start : start + size] for start in range(0, len(rows), size))
         batches = ((dataset.read(piece), dataset.labels[piece]) for piece in pieces)
@@ -184,4 +184,5 @@ class Evaluator:
             for result in self._score(devices.replicate(given), batches, size):
                 results.append(result)
                 advance(len(result[0]))
-        return summarise(dataset, split, Answers(*map(np.concatenate, zip(*results, strict=True))))
+        own = Answers(*map(np.concatenate, zip(*results, strict=True)))
+        return summarise(dataset, split, hosts.joined(own, len(dataset.splits[split])))

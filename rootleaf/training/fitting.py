@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from flax import serialization
 from ml_collections import ConfigDict
 
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.batching import Feed
 from rootleaf.input_pipeline.listing import TEST, VALIDATION
-from rootleaf.nets.classifier import Variables
-from rootleaf.training import devices, memory
+from rootleaf.nets.classifier import Variables, without_heads
+from rootleaf.training import devices, hosts, memory
 from rootleaf.training.evaluation import Evaluation, Evaluator
 from rootleaf.training.loop import Loop
 from rootleaf.training.metrics_log import MetricsLog, Tally
@@ -28,10 +29,13 @@ class Start(NamedTuple):
     """Variables from an earlier stage of the same run, such as another leaf."""
 
     variables: Callable[[], Variables]
-    cut_short: str = ""  # where max_steps stopped the stages behind them, if it did
+    steps: str = ""  # how far that stage, and those behind it, have trained
+    cut_short: bool = False  # whether max_steps stopped any of them
 
 
 def _is_resident(task: Task, config: ConfigDict) -> bool:
+    if hosts.count() > 1:
+        return False
     if config.residence != "auto":
         return config.residence == "device"
     room = devices.resident_bytes()
@@ -43,10 +47,10 @@ def _plan_memory(task: Task, parts: int | None, resident: bool) -> None:
     config, has_batch_norm = task.learner.config, task.normalises_batches
     # Micro-batches are BatchNorm's batches, so then they are part of the run.
     fixed = parts if has_batch_norm else None
-    if fixed and config.batch_size // fixed % devices.count():
+    if fixed and config.batch_size // fixed % devices.total():
         raise UserError(
             f"This run normalises {config.batch_size // fixed} images at a time, "
-            f"which the {devices.count()} devices do not divide. Continue it on fewer."
+            f"which the {devices.total()} devices do not divide. Continue it on fewer."
         )
     learner, scored_together = task.learner, None
     if config.memory_limit_gb:
@@ -77,24 +81,30 @@ class Fitting:
         self._scores: dict[str, Evaluation] = {}
         self._resident = _is_resident(task, task.learner.config)
 
-        checkpoints = folder.checkpoints
-        self.tally = (
-            Tally(**checkpoints.restore_progress()) if checkpoints.latest_step() else Tally()
-        )
-        if start and self.tally.cut_short and self.tally.cut_short != start().cut_short:
+        folder.checkpoints.set_aside_damaged()
+        self.tally = Tally(**hosts.from_leader(folder.read_progress))
+        if start and self.tally.early_start and self.tally.early_start != start().steps:
             console.say(f"{folder.path} began from weights that have trained on, so starts again.")
-            checkpoints.clear()
+            folder.checkpoints.clear()
             self.tally = Tally()
+        # A signal may have put off the score of the last epoch.
+        step = self.tally.step
+        self._owes_score = self.tally.last_point < step and hosts.from_leader(
+            lambda: not any(point["step"] == step for point in folder.read_metrics()[-1:])
+        )
 
     @property
     def finished(self) -> bool:
-        return self.tally.step >= self._task.stop
+        return self.tally.step >= self._task.stop and not self._owes_score
 
-    @property
-    def cut_short(self) -> str:
-        """Say where max_steps has stopped this network and the stages behind it."""
-        stopped = f"step {self.tally.step};" if self.tally.step < self._task.end else ""
-        return self.tally.cut_short + stopped
+    def as_start(self) -> Start:
+        """Return the trained backbone, for a later stage to begin from."""
+        checkpoints, tally = self._folder.checkpoints, self.tally
+        return Start(
+            lambda: without_heads(checkpoints.restore_model()),
+            f"{tally.early_start} {tally.step}",
+            bool(tally.early_start) or tally.step < self._task.end,
+        )
 
     def _prepare(self) -> State:
         task, tally = self._task, self.tally
@@ -104,9 +114,11 @@ class Fitting:
         task.learner, self._evaluator = task.forms[parts]
         tally.micro_batches = task.learner.layout.micro_batches
         if tally.step:
-            return devices.replicate(self._folder.checkpoints.restore_training(task.state_shapes))
+            restore, shapes = self._folder.checkpoints.restore_training, task.state_shapes
+            saved = hosts.from_leader(lambda: serialization.to_state_dict(restore(shapes)))
+            return devices.replicate(serialization.from_state_dict(shapes, saved))
         start = self._start() if self._start else Start(dict)
-        tally.cut_short = start.cut_short
+        tally.early_start = start.steps if start.cut_short else ""
         return devices.replicate(task.first_state(start.variables()))
 
     def _trained(self, state: State) -> Variables:
@@ -133,7 +145,8 @@ class Fitting:
 
     def _save(self, state: State, tally: Tally) -> None:
         model = self._task.whole_model(self._trained(state))
-        self._folder.checkpoints.save(state, model, dataclasses.asdict(tally))
+        if hosts.is_leader():
+            self._folder.checkpoints.save(state, model, dataclasses.asdict(tally))
 
     def run(self) -> None:
         """Train, from the folder's checkpoint if it has one."""
@@ -150,6 +163,7 @@ class Fitting:
             devices.mesh(),
             resident=self._resident,
             threads=threads,
+            own=devices.own(),
         )
         if config.memory_limit_gb:
             # A dispatch of no steps compiles, so that memory is free again before the first step.

@@ -1,7 +1,9 @@
 """A pretrained backbone's embeddings, computed once: data for a head, or a head's first guess."""
 
+import contextlib
 import dataclasses
 import hashlib
+import zlib
 from pathlib import Path
 
 import jax
@@ -21,6 +23,7 @@ from rootleaf.training.evaluation import BatchedFunction, batch_size_for
 
 _PIECE_ROWS = 2048
 _MEAN_IMAGES = 100
+_CRC_RESIDUE = 0x2144DF1C
 
 
 def _cache_path(backbone: Variables, dataset: Dataset, settings: str) -> Path:
@@ -30,6 +33,15 @@ def _cache_path(backbone: Variables, dataset: Dataset, settings: str) -> Path:
     for sample in dataset.samples:
         key.update(sample.digest.encode())
     return cache_folder("embeddings") / f"{key.hexdigest()[:32]}.bin"
+
+
+def _is_whole(path: Path) -> bool:
+    """A file of embeddings ends with the CRC of the rest, which gives the whole a fixed one."""
+    total = 0
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        while chunk := file.read(2**20):
+            total = zlib.crc32(chunk, total)
+    return total == _CRC_RESIDUE
 
 
 def embed(
@@ -45,11 +57,12 @@ def embed(
     path = _cache_path(backbone, dataset, settings)
     rows = np.arange(len(dataset.samples))
     _, width = jax.eval_shape(embedding, backbone, dataset.read(rows[:1])).shape
-    if not path.exists() or path.stat().st_size != 4 * width * len(rows):
+    if not _is_whole(path):
         size = batch_size_for(dataset.input_shape, len(rows))
         if config.memory_limit_gb:
             size = min(size, config.batch_size)
         batches = ((dataset.read(rows[i : i + size]),) for i in range(0, len(rows), size))
+        total = 0
         with (
             replacing(path) as scratch,
             scratch.open("wb") as file,
@@ -57,7 +70,9 @@ def embed(
         ):
             for result in BatchedFunction(embedding)(devices.replicate(backbone), batches, size):
                 file.write(result.tobytes())
+                total = zlib.crc32(result.tobytes(), total)
                 advance(len(result))
+            file.write(total.to_bytes(4, "little"))
     return dataclasses.replace(dataset, read=RowFile(path, (width,), np.float32).read)
 
 

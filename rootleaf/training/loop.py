@@ -1,6 +1,8 @@
 """The training loop: dispatch steps, log, evaluate and save."""
 
 import collections
+import contextlib
+import copy
 import dataclasses
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +13,10 @@ import numpy as np
 from rootleaf import console
 from rootleaf.errors import Interrupted
 from rootleaf.input_pipeline.batching import Block, Feed
+from rootleaf.training import hosts
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.metrics_log import MetricsLog, Tally
-from rootleaf.training.signals import deferred_signals
+from rootleaf.training.signals import Abandoned, Signals, deferred_signals
 from rootleaf.training.step import History, Learner, Orders, State
 
 _DISPATCH_SECONDS = 1.0  # long enough to hide a dispatch, short enough to answer Ctrl-C
@@ -53,17 +56,30 @@ class Loop:
         """Yield blocks and step counts from `step` to `stop`, never crossing a log point."""
         for block, end in self.feed.spans(step, stop):
             while step < end:
-                count = min(min(end, self.log.next_point(step)) - step, self._dispatch_steps)
+                (paced,) = hosts.largest(self._dispatch_steps)
+                count = min(min(end, self.log.next_point(step)) - step, paced)
                 yield block, count
                 step += count
 
-    def _end_epoch(self, state: State) -> None:
-        held_out = self.evaluate(state)
-        point = self.log.write_point(held_out)
-        line = "Epoch {epoch:.0f}: loss {train_loss:.4f}, accuracy {train_accuracy:.2%}"
-        if held_out:
-            line += f"; {held_out.split} loss {held_out.loss:.4f}, top-1 {held_out.top1:.2%}"
-        console.say(line.format_map(point))
+    def _end_epoch(self, state: State, signals: Signals) -> None:
+        """Score and log the epoch. A signal puts that off until the run is continued."""
+        with contextlib.suppress(Abandoned):
+            if hosts.count() > 1:  # they score together, so none may leave
+                held_out = self.evaluate(state)
+            else:
+                held_out = signals.unless_caught(lambda: self.evaluate(state))
+            point = self.log.write_point(held_out)
+            line = "Epoch {epoch:.0f}: loss {train_loss:.4f}, accuracy {train_accuracy:.2%}"
+            if held_out:
+                line += f"; {held_out.split} loss {held_out.loss:.4f}, top-1 {held_out.top1:.2%}"
+            console.say(line.format_map(point))
+
+    def _checkpoint(self, state: State, stop: int) -> None:
+        tally = copy.copy(self.log.tally)
+        if tally.last_point < tally.step == stop and stop % self.feed.steps_per_epoch:
+            self.log.write_point()  # the tally leaves it out, so a continued run drops it
+        self.log.sync()
+        self.save(state, tally)
 
     def run(self, state: State, stop: int) -> State:
         """Train until step `stop`, and save there."""
@@ -73,26 +89,27 @@ class Loop:
             deferred_signals() as signals,
             console.progress("Training", stop, "steps", done=step) as advance,
         ):
+            if self.log.tally.last_point < step and step % per_epoch == 0:
+                self._end_epoch(state, signals)
+                if self.log.tally.last_point < step:
+                    raise Interrupted(step, signals.caught)
             for block, count in self._dispatches(step, stop):
                 orders = self.orders._replace(steps=np.int32(count))
                 state, history = self.learner.run_steps(state, orders, block)
                 self._pending.append((count, history))
                 step += count
-                overdue = (
-                    time.monotonic() - saved_at >= self.learner.config.checkpoint_every_seconds
-                )
-                saving = overdue or bool(signals) or step == stop
                 # The first steps are read at once, so their times are not blurred by compilation.
-                waiting = saving or step % per_epoch == 0 or not self.log.last
-                self._settle(0 if waiting else 1, advance)
+                self._settle(0 if step % per_epoch == 0 or not self.log.last else 1, advance)
                 if step % per_epoch == 0:
-                    self._end_epoch(state)
-                if saving:
-                    self.save(state, self.log.tally)
+                    self._end_epoch(state, signals)
+                since_saved = time.monotonic() - saved_at
+                overdue = since_saved >= self.learner.config.checkpoint_every_seconds
+                saving, caught = hosts.largest(overdue or step == stop, signals.caught)
+                if saving or caught:
+                    self._settle(0, advance)
+                    self._checkpoint(state, stop)
                     saved_at = time.monotonic()
-                    if step == stop and self.log.tally.last_point < stop:
-                        # After the checkpoint, so that a continued run drops this point.
-                        self.log.write_point()
-                    if signals:
-                        raise Interrupted(step, signals[0])
+                    (caught,) = hosts.largest(signals.caught)
+                    if caught:
+                        raise Interrupted(step, caught)
         return state

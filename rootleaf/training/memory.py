@@ -12,7 +12,7 @@ import psutil
 
 from rootleaf import console
 from rootleaf.errors import UserError
-from rootleaf.training import devices
+from rootleaf.training import devices, hosts
 from rootleaf.training.step import Learner
 
 # On a CPU the limit is for the whole process, which also holds the compiler's leavings, the
@@ -93,9 +93,9 @@ def fit_to_limit(
             f"The memory limit is {limit:g} GB, but the smallest form of this run needs "
             f"{needs_gb(forms[-1]):.2f}. Raise the limit, or start a run with a lower image_size."
         )
-    parts, remat = chosen
+    parts, remat = hosts.largest(*chosen)  # the form that fits on every host
     console.say(
         f"Memory: about {needs_gb(chosen):.2f} of {limit:g} GB, with each batch in {parts} x "
         f"{learner.layout.batch_size // parts} images{', rematerialised' if remat else ''}"
     )
-    return divided(learner, parts, remat)
+    return divided(learner, parts, bool(remat))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 import time
 from pathlib import Path
 from typing import BinaryIO
@@ -27,7 +28,8 @@ class Tally:
     epoch_correct: float = 0.0
     lines: int = 0
     micro_batches: int = 1  # with BatchNorm, this is part of the run
-    cut_short: str = ""  # as in the `Start` that it began from
+    early_start: str = ""  # the steps of the `Start` that it began from, if that was cut short
+    latest: dict[str, float] = dataclasses.field(default_factory=dict)  # for the next point
 
 
 def open_after(path: Path, lines: int) -> BinaryIO:
@@ -36,6 +38,30 @@ def open_after(path: Path, lines: int) -> BinaryIO:
     file.seek(0)
     file.truncate(sum(len(file.readline()) for _ in range(lines)))
     return file
+
+
+class Curves:
+    """Writes as it is called. SummaryWriter's thread dies on a full disk, and its caller hangs."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        folder.mkdir(exist_ok=True)
+        self._writer, self._event = EventsWriter(str(folder / "events")), Event
+        # TensorBoard then forgets what an earlier attempt logged from this step on.
+        self._write(first_step, session_log={"status": SessionLog.START})
+
+    def _write(self, step: int, **content: object) -> None:
+        self._writer.write_event(self._event(step=step, wall_time=time.time(), **content))
+        self._writer.flush()
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._write(step, summary={"value": scalars})
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 class MetricsLog:
@@ -49,20 +75,20 @@ class MetricsLog:
         steps_per_epoch: int,
         every_steps: int,
     ) -> None:
-        from tensorboardX import SummaryWriter
-
         self.tally, self._every = tally, every_steps
         self._batch_size, self._per_epoch = batch_size, steps_per_epoch
-        self._rate = 0.0
-        self._norms: dict[str, float] = {}
         self.last: dict[str, float] = {}
         self._file = open_after(path, tally.lines)
-        self._curves = SummaryWriter(str(curves), purge_step=tally.last_point + 1)
+        self._curves = Curves(curves, tally.last_point + 1)
         self._timed_from = time.perf_counter(), tally.step
 
     def close(self) -> None:
         self._file.close()
         self._curves.close()
+
+    def sync(self) -> None:
+        """A checkpoint counts on the lines before it, so they must reach the disk first."""
+        os.fsync(self._file.fileno())
 
     def next_point(self, step: int) -> int:
         """Return the first step after `step` that is logged."""
@@ -71,9 +97,8 @@ class MetricsLog:
 
     def add(self, history: History, steps: int) -> None:
         tally = self.tally
-        self._norms = {layer: float(v[steps - 1]) for layer, v in history.gradient_norms.items()}
-        for loss, correct, rate in np.transpose(history[:3])[:steps].tolist():
-            tally.step, self._rate = tally.step + 1, rate
+        for loss, correct in np.transpose(history[:2])[:steps].tolist():
+            tally.step += 1
             if not math.isfinite(loss):
                 raise UserError(
                     f"The loss is {loss} at step {tally.step:,}; any earlier checkpoint is intact. "
@@ -82,17 +107,24 @@ class MetricsLog:
             tally.loss_since_point += loss
             tally.epoch_loss += loss
             tally.epoch_correct += correct
+        norms = {f"gradient_norm/{name}": v for name, v in history.gradient_norms.items()}
+        columns = {"learning_rate": history.learning_rate} | norms
+        tally.latest = {name: float(values[steps - 1]) for name, values in columns.items()}
+        tally.latest["images_per_second"] = self._speed(time.perf_counter())
+
+    def _speed(self, now: float) -> float:
+        then, first_step = self._timed_from
+        return (self.tally.step - first_step) * self._batch_size / (now - then)
 
     def write_point(self, held_out: Evaluation | None = None) -> dict[str, float]:
         tally, now = self.tally, time.perf_counter()
-        then, first_step = self._timed_from
         point = {
             "step": tally.step,
             "epoch": tally.step / self._per_epoch,
             "loss": tally.loss_since_point / ((tally.step - tally.last_point) * self._batch_size),
-            "learning_rate": self._rate,
-            "images_per_second": (tally.step - first_step) * self._batch_size / (now - then),
+            **tally.latest,
         }
+        point["images_per_second"] = self._speed(now) or point["images_per_second"]
         if tally.step % self._per_epoch == 0:
             images = self._per_epoch * self._batch_size
             point["train_loss"] = tally.epoch_loss / images
@@ -102,12 +134,10 @@ class MetricsLog:
             names = "loss", "top1", "top5", "top1_before_reestimation"
             scores = {name: getattr(held_out, name) for name in names}
             point |= {f"{held_out.split}_{k}": v for k, v in scores.items() if v is not None}
-        point |= {f"gradient_norm/{layer}": norm for layer, norm in self._norms.items()}
 
         self._file.write(json.dumps(point).encode() + b"\n")
         self._file.flush()
-        for name in point.keys() - {"step", "epoch"}:
-            self._curves.add_scalar(name, point[name], tally.step)
+        self._curves.add(tally.step, {k: v for k, v in point.items() if k not in ("step", "epoch")})
         tally.last_point, tally.loss_since_point, tally.lines = tally.step, 0.0, tally.lines + 1
         self._timed_from, self.last = (now, tally.step), point
         return point

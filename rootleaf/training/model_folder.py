@@ -33,6 +33,9 @@ class ModelFolder:
         except ValueError as error:
             raise UserError(f"{self.metrics} is damaged: {error}") from error
 
+    def read_progress(self) -> dict[str, Any]:
+        return self.checkpoints.restore_progress() if self.checkpoints.latest_step() else {}
+
     def _acquire(self, wait: bool) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         try:

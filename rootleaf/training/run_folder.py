@@ -17,10 +17,9 @@ from rootleaf.input_pipeline.dataset import Dataset, Placed, decoder_for
 from rootleaf.input_pipeline.groups import Taxonomy
 from rootleaf.nets.classifier import Classifier
 from rootleaf.training.evaluation import Evaluation
+from rootleaf.training.formats import FORMAT_VERSION, upgraded
 from rootleaf.training.model_folder import ELSEWHERE, ModelFolder
 from rootleaf.training.networks import main_network
-
-FORMAT_VERSION = 1
 
 # These may differ when a run is continued.
 _FREE_FIELDS = {
@@ -59,6 +58,7 @@ class Record:
     source: str
     fingerprint: str
     taxonomy: Taxonomy | None
+    older_progress: dict[str, Any]  # what checkpoints of format 1 leave out
 
     @property
     def network(self) -> Classifier:
@@ -90,6 +90,7 @@ class RunFolder(ModelFolder):
                     f"{self.path} has format version {content['format_version']}, and this "
                     f"rootleaf reads up to {FORMAT_VERSION}. Upgrade rootleaf."
                 )
+            content = upgraded(content)
             return Record(
                 content["recipe"],
                 ConfigDict(content["config"]),
@@ -97,9 +98,14 @@ class RunFolder(ModelFolder):
                 content["data"]["source"],
                 content["data"]["fingerprint"],
                 Taxonomy(**content["taxonomy"]) if content["taxonomy"] else None,
+                {key: content[key] for key in content.keys() & {"micro_batches"}},
             )
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._record} is damaged, or is not ours: {error}") from error
+
+    def read_progress(self) -> dict[str, Any]:
+        progress = super().read_progress()
+        return progress and self.read().older_progress | progress
 
     def earlier_run(self) -> Record | None:
         """Return the run already here, if any. Refuse a folder whose files we would replace."""
@@ -107,7 +113,7 @@ class RunFolder(ModelFolder):
             record = self.read()
             # A start that failed before its first step, say for memory, left nothing to protect.
             stepped = self.metrics.exists() and self.metrics.stat().st_size > 0
-            staged = self.leaves.exists() or any(self.pretraining.glob("*/*/state/*"))
+            staged = self.leaves.exists() or any(self.pretraining.glob("*/*/state/[0-9]*"))
             return record if stepped or staged or self.checkpoints.latest_step() else None
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, but {self.path} is a file.")
@@ -178,7 +184,8 @@ class RunFolder(ModelFolder):
             "taxonomy": dataset.taxonomy and dataclasses.asdict(dataset.taxonomy),
             "versions": versions,
         }
-        write_json(self._record, content)
+        earlier = self.earlier_run()
+        write_json(self._record, content | (earlier.older_progress if earlier else {}))
         write_csv(self._split, Placed._fields, sorted(dataset.samples))
 
     def read_split(self) -> list[Placed]:

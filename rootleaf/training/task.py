@@ -36,8 +36,14 @@ def class_weights(kind: str, dataset: Dataset) -> np.ndarray:
     return weights.astype(np.float32)
 
 
-def block_steps(batch_size: int, example_bytes: int, examples: int) -> int:
-    fitting = max(_BLOCK_BYTES * devices.count() // (batch_size * example_bytes), 1)
+def last_steps(config: ConfigDict, epochs: int, examples: int) -> tuple[int, int]:
+    """Return the step at which a network's schedule ends, and that at which it stops for now."""
+    end = epochs * Layout(config.batch_size).steps_for(examples)
+    return end, min(end, config.max_steps or end)
+
+
+def _block_steps(batch_size: int, example_bytes: int, examples: int) -> int:
+    fitting = max(_BLOCK_BYTES * devices.total() // (batch_size * example_bytes), 1)
     return min(fitting, _LONGEST_BLOCK_STEPS, math.ceil(examples / batch_size))
 
 
@@ -72,8 +78,8 @@ class Task:
         self.scaling = scaling or fit_scaling(config.preprocess.scaling, dataset)
 
         self._example = dataset.read(dataset.splits[TRAIN][:1])[0]
-        steps = block_steps(config.batch_size, self._example.nbytes, len(dataset.splits[TRAIN]))
-        layout = Layout(config.batch_size, devices.count(), block_steps=steps)
+        steps = _block_steps(config.batch_size, self._example.nbytes, len(dataset.splits[TRAIN]))
+        layout = Layout(config.batch_size, devices.total(), block_steps=steps)
         self.learner = Learner(network, config, layout, dataset.input_shape, augmentation, dtype)
         self.state_shapes = jax.eval_shape(
             self.learner.first_state, shapes_of(network, dataset.input_shape)
@@ -89,8 +95,7 @@ class Task:
         examples = len(dataset.splits[TRAIN])
         self.data_bytes = examples * self._example.nbytes
         per_epoch = self.learner.layout.steps_for(examples)
-        self.end = epochs * per_epoch
-        self.stop = min(self.end, config.max_steps or self.end)
+        self.end, self.stop = last_steps(config, epochs, examples)
         weights = class_weights(config.class_weights, dataset)
         orders = Orders(
             np.int32(0),
@@ -109,7 +114,7 @@ class Task:
         return task
 
     def argument_shapes(self, learner: Learner) -> tuple[State, Orders, Block]:
-        slots = learner.layout.indices(np.zeros(1, np.int8), 0).shape
+        slots = learner.layout.indices(np.zeros(1, np.int8), 0)[devices.own()].shape
         inputs = jax.ShapeDtypeStruct((*slots, self._example.size), self._example.dtype)
         return self.state_shapes, self.orders, Block(inputs, jax.ShapeDtypeStruct(slots, jnp.int32))
 
@@ -146,7 +151,8 @@ class Task:
         batches = np.resize(rows, (math.ceil(min(len(rows), _REESTIMATION_IMAGES) / size), size))
         measured = []
         for batch in batches:
-            inputs = self.dataset.read(batch).reshape(layout.devices, -1, *self._example.shape)
+            own = batch.reshape(layout.devices, -1)[devices.own()]
+            inputs = self.dataset.read(own.ravel()).reshape(*own.shape, *self._example.shape)
             stats = self.learner.measure_statistics(state, self.orders.scaling, inputs)
             measured.append(jax.device_get(stats))
         return jax.tree.map(lambda *values: np.mean(values, axis=0), *measured)
