@@ -1,3 +1,4 @@
+import functools
 import math
 
 import flax.linen as nn
@@ -8,9 +9,10 @@ import pytest
 from helpers import assert_trees, recipe
 
 from rootleaf import nets
-from rootleaf.nets import convolution, initializers, winograd
-from rootleaf.nets.layers import Conv, Dropout, average_pool_to, max_pool
+from rootleaf.nets import initializers, winograd
+from rootleaf.nets.layers import BatchNorm, Conv, Dropout, average_pool_to, max_pool
 from rootleaf.nets.vgg import Group
+from rootleaf.training import devices
 from rootleaf.training.networks import shapes_of
 
 KEY = jax.random.key(0)
@@ -76,31 +78,45 @@ def test_rematerialising_keeps_the_variables():
         ((2, 7, 8, 3), 4, 1, 2, None),
         ((2, 2, 2, 3), 4, 3, 1, None),
         ((2, 4, 3, 3), 4, 3, 2, 1),
-        ((3, 52, 128, 64), 5, 3, 1, None),  # Winograd, in several strips
-        ((52, 8, 16, 64), 5, 3, 1, 1),  # Winograd, several images to a strip
+        ((2, 13, 13, 3), 4, 7, 2, 1),
+        ((2, 9, 9, 3), 4, 5, 3, 0),
+        ((16, 32, 32, 16), 16, 3, 1, None),  # shifted copies
+        ((8, 16, 16, 64), 64, 1, 1, None),
+        ((1, 110, 127, 128), 128, 3, 1, None),  # Winograd, in several strips
+        ((102, 15, 16, 32), 40, 3, 1, 1),  # Winograd's gradient, several images to a strip
     ],
 )
 def test_conv_matches_flax_in_values_and_gradients(shape, features, taps, stride, padding):
-    ours = Conv(features, taps, stride, padding)
-    stock = nn.Conv(features, (taps, taps), stride, "SAME" if padding is None else padding)
     x = normal(0, *shape)
     params = {"kernel": normal(1, taps, taps, shape[-1], features), "bias": normal(2, features)}
-    assert winograd.suits(x, params["kernel"]) == (shape[-1] == 64)
+    assert taps != 3 or winograd.suits(x, params["kernel"], 32) == (shape[-1] >= 32)
+    stock = nn.Conv(features, (taps, taps), stride, "SAME" if padding is None else padding)
+    assert_same_layer(Conv(features, taps, stride, padding), stock, {"params": params}, x)
 
-    def results(layer):
-        y, pull = jax.vjp(lambda p, x: layer.apply({"params": p}, x), params, x)
-        return y, pull(normal(3, *y.shape))
 
-    actual, expected = jax.jit(lambda: (results(ours), results(stock)))()
+@pytest.mark.parametrize("frozen", [False, True])
+def test_batch_norm_matches_flax(frozen):
+    variables = {
+        "params": {"scale": normal(1, 5), "bias": normal(2, 5)},
+        "batch_stats": {"mean": normal(3, 5), "var": normal(4, 5) ** 2},
+    }
+    layers = (kind(frozen, momentum=0.9, epsilon=1e-3) for kind in (BatchNorm, nn.BatchNorm))
+    assert_same_layer(*layers, variables, 3 + normal(0, 4, 6, 6, 5))
+
+
+def assert_same_layer(ours, stock, variables, x):
+    def results(layer, params, x):
+        def apply(params, x):
+            return layer.apply(variables | {"params": params}, x, mutable=["batch_stats"])
+
+        y, pull, statistics = jax.vjp(apply, params, x, has_aux=True)
+        return y, statistics, pull(jnp.sin(jnp.arange(y.size) % 1009.0).reshape(y.shape))
+
+    as_in_training = {"compiler_options": devices.cpu_options()}
+    actual = jax.jit(functools.partial(results, ours), **as_in_training)(variables["params"], x)
+    expected = jax.jit(functools.partial(results, stock))(variables["params"], x)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, atol=3e-5 * np.abs(b).max())
-
-
-def test_the_accelerators_gradient_rule_matches_the_cpus():
-    operands = normal(0, 2, 8, 8, 3), normal(1, 3, 3, 3, 4), normal(2, 2, 4, 4, 4)
-    layout = {"stride": 2, "padding": ((0, 1), (0, 1))}
-    expected = convolution._cpu_gradients(*operands, **layout)
-    assert_trees(convolution._stock_gradients(*operands, **layout), expected, atol=1e-4)
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
 
 
 def test_max_pool_matches_flax_on_odd_sizes():

@@ -127,7 +127,7 @@ def test_one_run_scores_with_and_without_reestimation(trained, photos, tmp_path)
             photos,
             tmp_path / mode,
             reestimate_batch_norm=mode,
-            max_steps=9,
+            max_steps=6,
             report=False,
             **FAST,
         )

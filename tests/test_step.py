@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_trees, dataset_of, recipe
+from jax.flatten_util import ravel_pytree
 
 from rootleaf import UserError, nets
 from rootleaf.input_pipeline.batching import Feed, Layout, epoch_order
@@ -32,6 +33,28 @@ def take_steps(task, learner, steps):
     block = next(feed.blocks(0, range(1)))
     state = devices.replicate(task.first_state(None))
     return jax.device_get(learner.run_steps(state, task.orders._replace(steps=steps), block))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("resnet20", {"image_size": 16, "model": {"depth": 8, "width": 32}}),
+        ("resvgg16", {"image_size": 32, "model": {"width": 16, "dense_widths": (512, 512)}}),
+    ],
+)
+def test_the_cpus_compiler_options_change_only_rounding(photos, monkeypatch, name, changes):
+    """They let XLA fold biases, sums and ReLUs into oneDNN's calls."""
+    if not devices.cpu_options():
+        pytest.skip("this build of XLA has no oneDNN")
+    results = []
+    for options in devices.cpu_options, dict:
+        monkeypatch.setattr(devices, "cpu_options", options)
+        task = make_task(photos, name, optimizer=SGD, **changes)
+        state, history = take_steps(task, task.learner, 1)
+        results.append((history.loss[0], ravel_pytree(state.optimizer[1])[0]))
+    (loss, gradient), (stock_loss, stock_gradient) = results
+    assert loss == pytest.approx(stock_loss, rel=1e-5)
+    assert np.linalg.norm(gradient - stock_gradient) < 5e-3 * np.linalg.norm(stock_gradient)
 
 
 def test_an_epoch_covers_every_example_and_its_last_batch_wraps():
@@ -125,7 +148,8 @@ def test_class_weights_scale_the_loss(photos):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(("name", "changes"), [("tiny", {}), ("resvgg16", SMALL_VGG)])
-def test_the_step_lowers_for_accelerators_in_bfloat16(photos, platform, name, changes):
+def test_the_step_lowers_for_accelerators_in_bfloat16(photos, platform, name, changes, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_options", dict)
     task = make_task(photos, name, precision="bfloat16", **changes)
     program = jax.export.export(jax.jit(task.learner.run_steps), platforms=[platform])
     text = program(*task.argument_shapes(task.learner)).mlir_module()

@@ -79,7 +79,7 @@ def taxonomy(tmp_path):
     ("is_a", "classes", "encoding"),
     [
         (IS_A, CLASSES, "utf-8"),
-        (IS_A.replace("life animal", "Life Animal"), "cat, dog, hen, oak, ash", "utf-8"),
+        (IS_A.replace("life animal", "Life animal"), "cat, dog, hen, oak, ash", "utf-8"),
         (IS_A, "group,class\n" + "".join(f"{g},{c}\n" for c, g in GROUPS.items()), "utf-8"),
         (IS_A, "".join(f"{g}\t{c}\n" for c, g in GROUPS.items()), "utf-8"),
         (IS_A.replace("\n", "\r\n\r\n"), CLASSES.replace("\n", " \r\n"), "utf-16"),

@@ -4,8 +4,6 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-import jax
-
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.dataset import Dataset
@@ -20,7 +18,7 @@ _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACC
 def explaining_faults(folder: RunFolder, memory_remedy: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+    except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         cause = str(error).partition("\n")[0]

@@ -151,6 +151,8 @@ def _train_in(
     grouping = _settle_sources(name, config, data, earlier)
     devices.cache_compilation()
     devices.check_batch_size(config.batch_size)
+    if not config.weights:  # before the lock makes a folder
+        check_networks(config)
     with contextlib.nullcontext() if part else folder.locked():
         if not part:
             if not earlier and folder.earlier_run():

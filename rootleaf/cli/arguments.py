@@ -175,9 +175,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         unknown += [f"--config.{field}" for field in overrides]
     if unknown:
         name = unknown[0].partition("=")[0]
-        hint = suggestion(name, flags[arguments.command]) or (
-            f" {_OVERRIDES}" if has_recipe else ""
-        )
+        hint = suggestion(name, flags[arguments.command]) + f" {_OVERRIDES}" * has_recipe
         raise UserError(f"rootleaf {arguments.command} does not take {name}.{hint}")
     arguments.overrides = overrides
     if arguments.command == "train":

@@ -174,15 +174,6 @@ class _Graph:
             pads=np.transpose(equation.params["padding"]).ravel().tolist(),
         )
 
-    def reduce_window_max(self, equation: Any, x: Value) -> Value:
-        return self.channels_first(
-            "MaxPool",
-            x,
-            kernel_shape=equation.params["window_dimensions"][1:3],
-            strides=equation.params["window_strides"][1:3],
-            pads=np.transpose(equation.params["padding"][1:3]).ravel().tolist(),
-        )
-
 
 def to_onnx(jaxpr: Any, input_name: str, output_name: str) -> onnx.ModelProto:
     """Translate a closed jaxpr with one input and one output. Sizes may be symbolic."""

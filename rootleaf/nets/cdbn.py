@@ -80,6 +80,6 @@ class Cdbn(Backbone):
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
         maps = self.probed(lax.stop_gradient(_Stack(self.first_layers, name=FROZEN)(whiten(x))))
         # Ours: sparse probabilities are too faint to train on until they are standardised.
-        x = self.norm(1e-5, x.dtype, train=train)(name="norm")(maps)
+        x = self.norm(1e-5, train=train)(name="norm")(maps)
         hidden = dense_layers(flatten(x), self.dense_widths, self.dropout, he_normal, train, keys)
         return Features(hidden, maps)

@@ -41,7 +41,7 @@ class CifarResNet(Backbone):
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
         conv = functools.partial(Conv, kernel_init=self.kernel_init)
-        norm = self.norm(_KERAS_EPSILON, x.dtype, train=train) if self.batch_norm else _no_norm
+        norm = self.norm(_KERAS_EPSILON, train=train) if self.batch_norm else _no_norm
         x = nn.relu(norm(name="stem_norm")(conv(self.width, name="stem")(x)))
         block = self.rematerialised(ResidualBlock)
         for stage in range(3):

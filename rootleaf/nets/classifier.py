@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rootleaf.nets.initializers import glorot_uniform
-from rootleaf.nets.layers import centre_crop
+from rootleaf.nets.layers import BatchNorm, centre_crop
 
 Variables = dict[str, Any]
 Block = TypeVar("Block", bound=nn.Module)
@@ -61,14 +61,13 @@ class Backbone(nn.Module):
         return ()
 
     @nn.nowrap
-    def norm(self, epsilon: float, dtype: jnp.dtype, *, train: bool) -> Callable[..., nn.Module]:
+    def norm(self, epsilon: float, *, train: bool) -> Callable[..., nn.Module]:
         """Return a constructor for BatchNorm layers, with statistics over all devices."""
         return functools.partial(
-            nn.BatchNorm,
+            BatchNorm,
             use_running_average=self.fixed_statistics or not train,
             momentum=self.norm_momentum,
             epsilon=epsilon,
-            dtype=dtype,
             axis_name=self.axis_name,
         )
 

@@ -38,6 +38,35 @@ class Conv(nn.Module):
         return y
 
 
+class BatchNorm(nn.Module):
+    """`nn.BatchNorm`, with its variables, as one multiply-add for each value.
+
+    That form's gradient takes three passes over the map, where the stock one takes five.
+    """
+
+    use_running_average: bool
+    momentum: float
+    epsilon: float
+    axis_name: str | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape, values = x.shape[-1:], x.astype(jnp.float32)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        running_variance = self.variable("batch_stats", "var", jnp.ones, shape)
+        mean, variance = running_mean.value, running_variance.value
+        if not self.use_running_average:
+            moments = jnp.stack([power.mean((0, 1, 2)) for power in (values, values * values)])
+            mean, square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
+            variance = jnp.maximum(square - mean * mean, 0)
+            for running, new in (running_mean, mean), (running_variance, variance):
+                if not self.is_initializing():
+                    running.value = self.momentum * running.value + (1 - self.momentum) * new
+        gain = self.param("scale", nn.initializers.ones, shape) * lax.rsqrt(variance + self.epsilon)
+        offset = self.param("bias", nn.initializers.zeros, shape) - mean * gain
+        return (values * gain + offset).astype(x.dtype)
+
+
 def layer_keys(layer: nn.Module, keys: jax.Array | None, images: int) -> jax.Array:
     """Return a layer's own key for each image, so its draws ignore how a batch is divided."""
     if keys is None:

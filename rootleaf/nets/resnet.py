@@ -8,6 +8,7 @@ import jax
 from rootleaf.errors import UserError
 from rootleaf.nets.classifier import Backbone, Features
 from rootleaf.nets.layers import Conv
+from rootleaf.nets.pooling import OverlappingPool
 from rootleaf.nets.residual import ResidualBlock
 
 STAGE_BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3)}
@@ -38,9 +39,9 @@ class ResNet(Backbone):
         def conv(features: int, size: int, stride: int, name: str) -> Conv:
             return Conv(features, size, stride, size // 2, self.use_bias, name=name)
 
-        norm = self.norm(self.norm_epsilon, x.dtype, train=train)
+        norm = self.norm(self.norm_epsilon, train=train)
         x = norm(name="stem_norm")(conv(64, 7, 2, "stem")(x))
-        x = nn.relu(nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))))
+        x = OverlappingPool(padding=1, name="pool")(nn.relu(x), train=train, keys=keys)
         block = self.rematerialised(ResidualBlock)
         for stage, blocks in enumerate(STAGE_BLOCKS[self.depth]):
             for i in range(blocks):

@@ -4,10 +4,12 @@ A checkpoint has four items: `model` is all that inference needs, `training` is 
 `progress` is its counters, and `checksums` covers the other three, which Orbax does not.
 """
 
+import functools
 import itertools
 import json
 import logging
 import shutil
+import sys
 import zlib
 from pathlib import Path
 from typing import Any
@@ -56,6 +58,18 @@ def _read(path: Path) -> Any:
         return reader.restore(path)
 
 
+@functools.cache
+def _quieten_stragglers() -> None:
+    """After one array fails, each that is still in flight would print a traceback of its own."""
+    hook = sys.unraisablehook
+
+    def filtered(event: Any) -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            hook(event)
+
+    sys.unraisablehook = filtered
+
+
 class Damaged(UserError):
     pass
 
@@ -64,7 +78,8 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._verified = False
-        logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of routine things
+        logging.getLogger("absl").setLevel(logging.CRITICAL)  # we report what Orbax raises
+        _quieten_stragglers()
 
     def _steps(self) -> list[int]:
         # A checkpoint has its bare number only while it is whole.

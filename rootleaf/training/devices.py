@@ -1,6 +1,8 @@
 """Everything that depends on which devices there are."""
 
+import functools
 import math
+import os
 import shutil
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +21,11 @@ Tree = TypeVar("Tree")
 
 _COMPILATION_CACHE_BYTES = 2_000_000_000
 _CPU_RESIDENT_BYTES = 400_000_000  # past this, the system's file cache serves as well
+_ONEDNN: dict[str, Any] = {
+    "xla_cpu_experimental_onednn_custom_call": True,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def cache_compilation() -> None:
@@ -31,6 +38,22 @@ def cache_compilation() -> None:
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
+
+
+@functools.cache
+def cpu_options() -> dict[str, Any]:
+    """Return the compiler options that hand convolutions and products to oneDNN, if XLA has it.
+
+    They are given to our own programs alone, and not to a user who sets XLA's CPU flags.
+    """
+    if not on_cpu() or "--xla_cpu_" in os.environ.get("XLA_FLAGS", ""):
+        return {}
+    matrix = jax.ShapeDtypeStruct((256, 256), jnp.float32)
+    try:
+        probe = jax.jit(jnp.matmul).lower(matrix, matrix).compile(_ONEDNN)
+    except jax.errors.JaxRuntimeError:  # the options are experimental, so a later XLA may lack them
+        return {}
+    return _ONEDNN if "__onednn$" in (probe.as_text() or "") else {}
 
 
 def count() -> int:
@@ -63,14 +86,21 @@ def data_parallel(
     Nothing checks an undivided output: `function` must make it equal on the devices of all hosts.
     A divided one is this host's own work.
     """
-    return jax.pmap(
+    donated = (0,) if donate_first else ()
+    mapped = jax.pmap(
         function,
         AXIS,
         in_axes=(None, None, 0),
         out_axes=0 if divided_output else None,
         devices=jax.local_devices() if divided_output else None,
-        donate_argnums=(0,) if donate_first else (),
+        donate_argnums=donated,
     )
+    # pmap takes no compiler options, and under jit it cannot join the shares of several hosts.
+    options = cpu_options() if jax.process_count() == 1 else {}
+    if not options:
+        return mapped
+    # The partial hides pmap's own `lower`, which jit would copy and which ignores the options.
+    return jax.jit(functools.partial(mapped), donate_argnums=donated, compiler_options=options)
 
 
 def compute_dtype(precision: str, device: Any = None) -> jnp.dtype:

@@ -64,6 +64,11 @@ class Learner:
     augmentation: Augmentation
     dtype: jnp.dtype
 
+    @property
+    def _axis(self) -> str | None:
+        """Even over one device, a sum is a copy."""
+        return devices.AXIS if self.layout.devices > 1 else None
+
     def first_state(self, variables: Variables) -> State:
         params, stats = variables["params"], variables.get("batch_stats", {})
         optimizer = make_optimizer(self.config.optimizer, optax.constant_schedule(0))
@@ -79,7 +84,7 @@ class Learner:
     def _forward(
         self, params: Any, stats: Any, x: jax.Array, keys: jax.Array
     ) -> tuple[jax.Array, Any]:
-        outputs, updated = self.network.with_backbone(axis_name=devices.AXIS).apply(
+        outputs, updated = self.network.with_backbone(axis_name=self._axis).apply(
             {"params": params, "batch_stats": stats},
             x.astype(self.dtype),
             train=True,
@@ -116,7 +121,8 @@ class Learner:
             )
             total = lax.fori_loop(0, parts, lambda i, t: jax.tree.map(jnp.add, t, part(i)), zeros)
         grads, (stats, sums) = total
-        grads, sums = lax.psum((grads, sums), devices.AXIS)
+        if self._axis:
+            grads, sums = lax.psum((grads, sums), self._axis)
         return grads, jax.tree.map(lambda value: value / parts, stats), sums
 
     def _logged_kernels(self, params: Any) -> dict[str, jax.Array]:
@@ -139,8 +145,7 @@ class Learner:
         """`(state, orders, block) -> (state, history)`.
 
         The count is a value, not a shape, so one program serves every dispatch, and a result
-        does not depend on where dispatches begin and end. A CPU gains too: it maps the step's
-        scratch memory afresh at each dispatch, which takes a third of a ResNet-20 step.
+        does not depend on where dispatches begin and end.
         """
         layout = self.layout
 
