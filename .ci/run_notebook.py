@@ -23,6 +23,7 @@ def execute(folder: Path, steps: int) -> str:
     values = {"REPOSITORY": ROOT, "RECIPE": "tiny", "FLAGS": flags, "RUNS": folder / "runs"}
     form.source += "".join(f"\n{name} = {str(value)!r}" for name, value in values.items())
     nbclient.execute(notebook, cwd=str(folder), kernel_name="fresh", timeout=900)
+    assert "&lt;img" in notebook.cells[-1].outputs[0].data["text/html"], "no report is shown"
     return "".join(
         out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", ())
     )

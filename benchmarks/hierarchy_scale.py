@@ -7,35 +7,14 @@ GROUPS.csv is from `rootleaf taxonomy`. OUT needs 15 GB for the paper's networks
 
 import csv
 import json
-import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
+from generated import generate, measure
 
 
-def generate(folder: Path, classes: list[str], each: int) -> Path:
-    if not folder.exists():
-        rng = np.random.default_rng(0)
-        for name in classes:
-            (folder / name).mkdir(parents=True)
-            pattern = rng.integers(20, 236, (4, 4, 3))
-            for i in range(each):
-                pixels = (pattern + rng.integers(-20, 20, pattern.shape)).astype(np.uint8)
-                Image.fromarray(pixels).save(folder / name / f"{i}.png")
-    return folder
-
-
-def measure(title: str, *words: object) -> None:
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "rootleaf", *map(str, words)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        sys.exit(f"{title} failed")
-    print(f"{title}: {time.perf_counter() - start:.0f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB")
+def show(title: str, *words: object) -> None:
+    print("{}: {:.0f} s, {:.2f} GB".format(title, *measure(*words)), flush=True)
 
 
 def main() -> None:
@@ -47,7 +26,7 @@ def main() -> None:
     def train(name: str, recipe: str, data: Path, *fields: str) -> str:
         flags = [f"--config.{field}" for field in (f"groups={groups}", *fields)]
         workdir = f"--workdir={out / name}"
-        measure(f"{name}, train", "train", f"--config={recipe}", f"--data={data}", workdir, *flags)
+        show(f"{name}, train", "train", f"--config={recipe}", f"--data={data}", workdir, *flags)
         return workdir
 
     no_extras = "split.validation_fraction=0", "pretrain.targets="
@@ -55,14 +34,14 @@ def main() -> None:
         data = generate(out / "four", classes, 4)
         for kind in "leaves", "shared":
             workdir = train(kind, "hierarchy_tiny", data, "epochs=2", f"hierarchy.kind={kind}")
-            measure(f"{kind}, eval", "eval", workdir)
-            measure(f"{kind}, predict", "predict", workdir, generate(out / "one", classes, 1))
+            show(f"{kind}, eval", "eval", workdir)
+            show(f"{kind}, predict", "predict", workdir, generate(out / "one", classes, 1))
     if "paper" in parts:
         data = generate(out / "one", classes, 1)
         workdir = train("paper", "hierarchy_10k", data, "max_steps=1", "batch_size=2", *no_extras)
         # An untrained root rules out no group, so the exact search runs every leaf.
         some = [data / name for name in classes[:16]]
-        measure("paper, predict", "predict", workdir, "--top_k=5", "--memory_limit_gb=2", *some)
+        show("paper, predict", "predict", workdir, "--top_k=5", "--memory_limit_gb=2", *some)
     if "rates" in parts:
         data = generate(out / "many", [*classes[:2], classes[-1]], 128)
         train("rates", "hierarchy_10k", data, "max_steps=3", *no_extras)

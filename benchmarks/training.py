@@ -1,44 +1,112 @@
-"""Training speed beside Keras, taken in turns: training.py --data=CIFAR --peer_python=PYTHON
+"""Our speed beside tuned PyTorch's and Keras's, taken in turns, on a CPU or a GPU.
 
-Ours is the real `rootleaf train`, read from its own log. The first 100 steps are left out.
+python benchmarks/training.py --peer_python=PYTHON [WORK ...]
+
+Ours is the real `rootleaf train`, with its augmentation, read from its own log. The first two
+fifths of its steps are left out. `predict` is `Model.probabilities` with ResNet-50.
 """
 
 import argparse
 import json
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-STEPS = {"simple_cnn_table2": 600, "resnet20": 300}
+from generated import generate, measure
+
+# The batch, and the steps on a CPU.
+WORK = {
+    "simple_cnn_table2": (32, 250),
+    "resnet20": (32, 125),
+    "resnet164": (32, 10),
+    "resvgg16": (16, 3),
+    "resnet50": (16, 5),
+    "leaf": (64, 3),
+    "predict": (8, 10),
+}
+WITH_KERAS = ("simple_cnn_table2", "resnet20")
+ON_GPU = bool(shutil.which("nvidia-smi"))
+LEAF = """from rootleaf.configs import hierarchy_10k
+def get_config():
+    config = hierarchy_10k.get_config()
+    config.hierarchy.kind, config.model, config.pretrain.targets = "flat", config.leaves.model, ""
+    return config
+"""
+PREDICT = """import sys, time, numpy, rootleaf
+model = rootleaf.load(sys.argv[1])
+images = numpy.random.randint(256, size=(int(sys.argv[2]), 224, 224, 3), dtype="uint8")
+model.probabilities(images)
+start = time.perf_counter()
+model.probabilities(images)
+print(len(images) / (time.perf_counter() - start))
+"""
 
 
-def ours(recipe: str, data: str) -> float:
-    with tempfile.TemporaryDirectory() as workdir:
-        command = [sys.executable, "-m", "rootleaf", "train", f"--config={recipe}"]
-        command += [f"--data={data}", f"--workdir={workdir}", f"--config.max_steps={STEPS[recipe]}"]
-        subprocess.run(command, check=True, capture_output=True)
-        points = map(json.loads, Path(workdir, "metrics.jsonl").read_text().splitlines())
-        return statistics.harmonic_mean(p["images_per_second"] for p in points if p["step"] > 100)
+def numbers(*command: object) -> list[float]:
+    return [*map(float, subprocess.check_output([*map(str, command)]).split())]
 
 
-def keras(recipe: str, python: str) -> float:
-    script = Path(__file__).with_name("peer_keras.py")
-    return float(subprocess.check_output([python, script, recipe, str(STEPS[recipe] - 100)]))
+def train(name: str, steps: int, precision: str, folder: Path) -> float:
+    (leaf := folder / "leaf.py").write_text(LEAF)
+    each = 800 if WORK[name][0] == 32 or ON_GPU else 20
+    data, run = generate(folder / f"{each}", "abcdefghij", each), folder / name
+    shutil.rmtree(run, ignore_errors=True)
+    fields = f"max_steps={steps} precision={precision} split.validation_fraction=0 report=false"
+    flags = [f"--config.{field}" for field in fields.split()]
+    recipe = leaf if name == "leaf" else name
+    measure("train", f"--config={recipe}", f"--data={data}", f"--workdir={run}", *flags)
+    points = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
+    spans = [
+        (a, b) for a, b in zip(points, points[1:], strict=False) if a["step"] >= steps * 2 // 5
+    ]
+    rates = [b["images_per_second"] for _, b in spans]
+    return statistics.harmonic_mean(rates, [b["step"] - a["step"] for a, b in spans])
+
+
+def one_turn(name: str, flags: argparse.Namespace, folder: Path) -> dict[str, float]:
+    batch, steps = WORK[name]
+    if ON_GPU:
+        batch, steps = 64 if name == "predict" else batch, steps * 20
+    precision = "float32" if name == "predict" else flags.precision
+    if name != "predict":
+        ours = train(name, steps, precision, folder)
+    else:
+        if not (folder / "resnet50").exists():
+            train("resnet50", 3, precision, folder)
+        (ours,) = numbers(sys.executable, "-c", PREDICT, folder / "resnet50", batch * steps)
+
+    def peer(script: str, *words: object) -> list[float]:
+        return numbers(flags.peer_python, Path(__file__).with_name(script), name, *words)
+
+    settings = batch, steps - steps * 2 // 5, precision
+    torch, gflop, peak = peer("peer_torch.py", *settings)
+    turn = {"ours": ours, "PyTorch": torch, "limit": peak / gflop}
+    if ON_GPU:
+        turn["plain PyTorch"] = peer("peer_torch.py", *settings, "plain")[0]
+    if name in WITH_KERAS and precision == "float32":
+        turn["Keras"] = peer("peer_keras.py", settings[1])[0]
+    return turn
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", nargs="*", default=[*WORK], help=", ".join(WORK))
+    parser.add_argument("--peer_python", required=True, help="with torchvision, keras and jax")
+    parser.add_argument("--precision", default="bfloat16" if ON_GPU else "float32")
+    parser.add_argument("--turns", type=int, default=3)
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in flags.work:
+            turns = [one_turn(name, flags, Path(folder)) for _ in range(flags.turns)]
+            medians = {who: statistics.median(turn[who] for turn in turns) for who in turns[0]}
+            ours = medians.pop("ours")
+            ratios = (f"{who} {rate:,.1f} ({ours / rate:.2f}x)" for who, rate in medians.items())
+            each = ", ".join(f"{turn['ours'] / turn['PyTorch']:.2f}" for turn in turns)
+            print(f"{name}: {ours:,.1f} images/s; {'; '.join(ratios)}; by turn {each}", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--peer_python", required=True, help="an environment with keras and jax")
-    parser.add_argument("--rounds", type=int, default=3)
-    flags = parser.parse_args()
-    for recipe in STEPS:
-        rounds = [
-            (ours(recipe, flags.data), keras(recipe, flags.peer_python))
-            for _ in range(flags.rounds)
-        ]
-        a, b = map(statistics.median, zip(*rounds, strict=True))
-        each = ", ".join(f"{x / y:.2f}" for x, y in rounds)
-        print(f"{recipe}: ours {a:,.0f} images/s, Keras {b:,.0f}, ratio {a / b:.2f} ({each})")
+    main()

@@ -1,10 +1,14 @@
 import os
 import pickle
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import dataset_of, write_cifar
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rootleaf import UserError
 
@@ -27,6 +31,23 @@ def test_every_edition_gives_the_images_and_their_labels(tmp_path, classes, pyth
     assert found == dict(zip(map(np.ndarray.tobytes, images), labels, strict=True))
     assert list(dataset.splits) == ["train", "test"]
     assert len(dataset.classes) == classes
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.booleans(), st.integers(2, 6), st.integers(1, 5), st.none() | st.floats(0, 0.999))
+def test_any_files_give_every_image_or_an_error_naming_the_cut_one(python, each, which, kept):
+    with tempfile.TemporaryDirectory() as name:
+        images, labels = write_cifar(folder := Path(name, "cifar"), python=python, per_file=each)
+        if kept is not None:
+            (file,) = folder.glob(f"data_batch_{which}*")
+            os.truncate(file, int(kept * file.stat().st_size))
+            with pytest.raises(UserError, match=f"data_batch_{which}"):
+                dataset_of(folder)
+            return
+        dataset = dataset_of(folder, image_size=32)
+        rows = dataset.splits["train"]
+        found = zip(map(np.ndarray.tobytes, dataset.read(rows)), dataset.labels[rows], strict=True)
+        assert sorted(found) == sorted(zip(map(np.ndarray.tobytes, images), labels, strict=True))
 
 
 def test_cifar_is_resized_for_other_recipes(tmp_path):

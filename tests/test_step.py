@@ -147,7 +147,10 @@ def test_class_weights_scale_the_loss(photos):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize(("name", "changes"), [("tiny", {}), ("resvgg16", SMALL_VGG)])
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("tiny", {}), ("resvgg16", SMALL_VGG), ("cifar10_fast", {"batch_size": 8})],
+)
 def test_the_step_lowers_for_accelerators_in_bfloat16(photos, platform, name, changes, monkeypatch):
     monkeypatch.setattr(devices, "cpu_options", dict)
     task = make_task(photos, name, precision="bfloat16", **changes)

@@ -72,6 +72,18 @@ def test_a_wrong_checksum_is_refused(serve, tmp_path):
         dataset_of("tfds:cifar10")
 
 
+def test_a_download_that_breaks_off_is_not_kept(serve, tmp_path, monkeypatch):
+    write_cifar(tmp_path / "cifar")
+    serve("cifar10", "cifar")
+    with monkeypatch.context() as patch:
+        handler = http.server.SimpleHTTPRequestHandler
+        patch.setattr(handler, "copyfile", lambda _, file, wire: wire.write(file.read(9000)))
+        with pytest.raises(UserError, match="pass the file as --data"):
+            dataset_of("tfds:cifar10")
+    assert not [path for path in (tmp_path / "tfds").rglob("*") if path.is_file()]
+    assert len(dataset_of("tfds:cifar10").splits["train"]) == 20
+
+
 @pytest.mark.parametrize("listening", [False, True])
 def test_a_closed_or_silent_server_fails_and_says_what_to_do(serve, monkeypatch, listening):
     monkeypatch.setattr(tfds_builders, "TIMEOUT_SECONDS", (0.2, 0.2))

@@ -38,7 +38,10 @@ def _tuned(problem: Problem, model: Any, name: str, values: list[float]) -> Outc
 def softmax(problem: Problem) -> Outcome:
     # scikit-learn's C multiplies a sum over images, so the range follows their number.
     values = [float(f"{c / len(problem.labels):.1g}") for c in (1, 5, 25, 125)]
-    return _tuned(problem, LogisticRegression(max_iter=1000, tol=1e-3), "C", values)
+    model = LogisticRegression(max_iter=1000, tol=1e-3)
+    if "alpha" in model.get_params():  # scikit-learn 1.10's name for 1 / C
+        return _tuned(problem, model, "alpha", [1 / value for value in values])
+    return _tuned(problem, model, "C", values)
 
 
 def linear_svm(problem: Problem) -> Outcome:

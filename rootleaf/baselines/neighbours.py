@@ -12,8 +12,12 @@ _QUERIES, _TILE = 64, 128  # a tile of images stays in the cache while the queri
 
 @jax.jit
 def _l1_distances(tiles: jax.Array, queries: jax.Array) -> jax.Array:
+    """XLA sums floats faster than integers, and up to 64 px these sums are exact in float32."""
+    queries = queries.astype(jnp.float32)
+
     def of_tile(tile: jax.Array) -> jax.Array:
-        return jnp.abs(queries[:, None].astype(jnp.int32) - tile.astype(jnp.int32)).sum(-1)
+        tile = jax.lax.optimization_barrier(tile.astype(jnp.float32))
+        return jnp.abs(queries[:, None] - tile).sum(-1)
 
     return jax.lax.map(of_tile, tiles).transpose(1, 0, 2).reshape(len(queries), -1)
 

@@ -20,8 +20,8 @@ _CHOICES = {
     "preprocess.scaling": ("unit", "pixel_mean", "standard", "imagenet"),
     "hierarchy.kind": ("flat", "leaves", "shared"),
     "leaves.warm_start": ("first_leaf", "root"),
-    "optimizer.name": ("adam", "sgd"),
-    "schedule.kind": ("constant", "steps", "cosine"),
+    "optimizer.name": ("adam", "sgd", "muon"),
+    "schedule.kind": ("constant", "steps", "cosine", "linear"),
     "precision": ("auto", "float32", "bfloat16"),
     "reestimate_batch_norm": ("auto", "true", "false"),
     "residence": ("auto", "device", "stream"),
@@ -50,14 +50,15 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "schedule.step_epochs schedule.step_factors cache_limit_gb checkpoint_every_seconds "
         "augment.rotation_degrees augment.shear_degrees hierarchy.group_loss "
         "hierarchy.root_outputs hierarchy.leaf_outputs leaves.from_scratch "
-        "pretrain.momentum_epoch pretrain.sparsity_gain pretrain.l2",
+        "pretrain.momentum_epoch pretrain.sparsity_gain pretrain.l2 augment.shift_pixels "
+        "optimizer.muon.bias_rate_factor optimizer.muon.head_rate_factor optimizer.muon.decay",
     ),
     (
         "at least 0 and less than 1",
         lambda value: 0 <= value < 1,
         "split.validation_fraction augment.shift augment.zoom optimizer.momentum "
         "model.dropout model.conv_dropout model.pool_dropout model.dense_dropout "
-        "augment.colour pretrain.momentum pretrain.sparsity",
+        "augment.colour pretrain.momentum pretrain.sparsity label_smoothing optimizer.muon.momentum",
     ),
     (
         f"from 1 to {LARGEST_IMAGE_SIZE}",
@@ -66,6 +67,7 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     (f"from 0 to {2**32 - 1}", lambda value: 0 <= value < 2**32, "seed"),
     ("1 or 2", lambda value: value in (1, 2), "levels pretrain.layers"),
+    ("1, 2 or 6", lambda value: value in (1, 2, 6), "test_views"),
     ("a number", lambda value: True, "preprocess.value_range"),
 ]
 
@@ -108,6 +110,10 @@ def check_config(config: ConfigDict) -> None:
             raise UserError(f"pretrain.{name} is {config.pretrain[name]}, but needs two values.")
     if config.leaves.warm_start == "first_leaf" and not config.leaves.from_scratch:
         raise UserError("leaves.from_scratch is 0, so leaves.warm_start must be root.")
+    if config.optimizer.name == "muon" and (config.weights or config.optimizer.l2):
+        raise UserError("Muon fixes each kernel's norm, so it takes no `weights` or optimizer.l2.")
+    if config.image_size and config.augment.shift_pixels >= config.image_size:
+        raise UserError(f"augment.shift_pixels must be less than image_size, {config.image_size}.")
     if not config.weights:
         if config.freeze == "true":
             raise UserError("freeze is true, but there are no weights to freeze. Set `weights`.")

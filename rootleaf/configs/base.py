@@ -21,6 +21,8 @@ def get_config() -> ConfigDict:
     config.levels = placeholder(int)  # 2 reads group/class folders; None: as the groups need
     config.groups = ""  # a class,group CSV, in place of any groups that the data has
     config.class_weights = "none"
+    config.label_smoothing = 0.0
+    config.test_views = 1  # of each image, for the finished model: 2 mirrors it, and 6 shifts too
 
     config.model = ConfigDict({"name": ""})  # a key of nets.BACKBONES, and that module's fields
     config.weights = ""  # start from these, which then decide `model` and the input scaling
@@ -40,7 +42,9 @@ def get_config() -> ConfigDict:
 
     config.augment = ConfigDict()
     config.augment.flip = False
+    config.augment.alternate_flips = False  # mirror each image in every other epoch
     config.augment.shift = 0.0  # a fraction of the side
+    config.augment.shift_pixels = 0  # whole pixels, with no blur, and reflected edges
     config.augment.zoom = 0.0
     config.augment.rotation_degrees = 0.0
     config.augment.shear_degrees = 0.0
@@ -55,6 +59,11 @@ def get_config() -> ConfigDict:
     config.optimizer.l2_dense = False  # and over dense kernels too
     config.optimizer.max_norm = 0.0  # bound on convolution kernels; 0 is none
     config.optimizer.max_norm_per_filter = False  # Keras's default is the first axis alone
+    config.optimizer.muon = ConfigDict()  # for what Muon leaves to Nesterov: biases and the head
+    config.optimizer.muon.bias_rate_factor = 1.0
+    config.optimizer.muon.head_rate_factor = 1.0
+    config.optimizer.muon.momentum = 0.85
+    config.optimizer.muon.decay = 0.0  # times the learning rate, without those factors
 
     config.schedule = ConfigDict()
     config.schedule.kind = "constant"

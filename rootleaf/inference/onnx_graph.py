@@ -28,6 +28,7 @@ _ELEMENTWISE = {
     "sqrt": "Sqrt",
     "stop_gradient": "Identity",
     "sub": "Sub",
+    "tanh": "Tanh",
 }
 _CALLS = {"jit", "custom_jvp_call", "custom_vjp_call"}
 
@@ -108,6 +109,9 @@ class _Graph:
     def max(self, _: Any, a: Value, b: Value) -> str:
         is_relu = not isinstance(b, str) and b.dtype == np.float32 and b.shape == () and b == 0
         return self.node("Relu", a) if is_relu else self.node("Max", a, b)
+
+    def integer_pow(self, equation: Any, x: Value) -> str:
+        return self.node("Pow", x, np.array(equation.params["y"], np.float32))
 
     def select_n(self, _: Any, condition: Value, if_false: Value, if_true: Value) -> str:
         return self.node("Where", condition, if_true, if_false)

@@ -17,7 +17,9 @@ _COLOUR, _CROP = 1, 2  # the draws that a key gives, beside the warp's
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
     flip: bool = False
+    alternate_flips: bool = False  # in place of `flip`
     shift: float = 0.0
+    shift_pixels: int = 0
     zoom: float = 0.0
     rotation_degrees: float = 0.0
     shear_degrees: float = 0.0
@@ -29,7 +31,7 @@ class Augmentation:
         turn, slant, down, right, tall, wide, coin = jax.random.uniform(key, (7,), minval=-1)
         angle = jnp.radians(turn * self.rotation_degrees)
         shear = jnp.radians(slant * self.shear_degrees)
-        mirror = jnp.where(self.flip & (coin < 0), -1, 1)
+        mirror = jnp.where((self.flip and not self.alternate_flips) & (coin < 0), -1, 1)
 
         def rotate(row: jax.Array | float, column: jax.Array | float) -> jax.Array:
             cos, sin = jnp.cos(angle), jnp.sin(angle)
@@ -51,31 +53,41 @@ class Augmentation:
         return jnp.clip((grey.mean() + (image - grey.mean()) * contrast) * brightness, 0, 255)
 
     def _cut(self, key: jax.Array, image: jax.Array) -> jax.Array:
-        corner = jax.random.randint(
-            jax.random.fold_in(key, _CROP), (2,), 0, len(image) - self.crop + 1
-        )
-        return lax.dynamic_slice(image, (*corner, 0), (self.crop, self.crop, 3))
+        side = min(self.crop or len(image), len(image))
+        image = jnp.pad(image, [(self.shift_pixels,) * 2] * 2 + [(0, 0)], "reflect")
+        corner = jax.random.randint(jax.random.fold_in(key, _CROP), (2,), 0, len(image) - side + 1)
+        return lax.dynamic_slice(image, (*corner, 0), (side, side, 3))
 
     def __call__(
         self,
         keys: jax.Array,
         images: jax.Array,
         scale: Callable[[jax.Array], jax.Array] = lambda images: images,
+        epoch: jax.Array | int = 0,
     ) -> jax.Array:
         """Augment square `images` from 0 to 255, with one key for each, and `scale` them."""
+        # An image's own pixels say in which epochs it is mirrored, wherever it falls in the order.
+        odd = (
+            (images.astype(jnp.int32).sum((1, 2, 3)) + epoch) % 2 if self.alternate_flips else None
+        )
         images = images.astype(jnp.float32)
         # Colour needs the pixels' own units, and a mean image fits only before they move.
         images = scale(jax.vmap(self._recolour)(keys, images) if self.colour else images)
-        if 0 < self.crop < images.shape[1]:
+        if odd is not None:
+            images = _mirrored(odd, images)
+        if self.shift_pixels or 0 < self.crop < images.shape[1]:
             images = jax.vmap(self._cut)(keys, images)
         upright = not (self.rotation_degrees or self.shear_degrees)
         if upright and not (self.shift or self.zoom):
             if not self.flip:
                 return images
-            mirrored = jax.vmap(lambda key: self.draw(key, 1)[0][1, 1] < 0)(keys)
-            return jnp.where(mirrored[:, None, None, None], images[:, :, ::-1], images)
+            return _mirrored(jax.vmap(lambda key: self.draw(key, 1)[0][1, 1] < 0)(keys), images)
         matrices, offsets = jax.vmap(lambda key: self.draw(key, images.shape[1]))(keys)
         return jax.vmap(warp_upright if upright else warp)(images, matrices, offsets)
+
+
+def _mirrored(chosen: jax.Array, images: jax.Array) -> jax.Array:
+    return jnp.where(chosen[:, None, None, None], images[:, :, ::-1], images)
 
 
 def warp(image: jax.Array, matrix: jax.Array, offset: jax.Array) -> jax.Array:

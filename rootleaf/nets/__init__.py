@@ -7,6 +7,7 @@ from rootleaf.errors import UserError, suggestion
 from rootleaf.nets.cdbn import Cdbn
 from rootleaf.nets.cifar_resnet import CifarResNet
 from rootleaf.nets.classifier import Backbone, Classifier
+from rootleaf.nets.fast_cnn import FastCnn
 from rootleaf.nets.katole import KatoleLeaf, KatoleRoot
 from rootleaf.nets.resnet import ResNet
 from rootleaf.nets.simple_cnn import SimpleCnn
@@ -15,6 +16,7 @@ from rootleaf.nets.vgg import Vgg16
 BACKBONES: dict[str, type[Backbone]] = {
     "simple_cnn": SimpleCnn,
     "cifar_resnet": CifarResNet,
+    "fast_cnn": FastCnn,
     "resnet": ResNet,
     "vgg16": Vgg16,
     "katole_root": KatoleRoot,

@@ -61,6 +61,11 @@ class Backbone(nn.Module):
         return ()
 
     @nn.nowrap
+    def fitted_params(self, some_images: Callable[[], np.ndarray]) -> dict[str, Any]:
+        """Return the parameters whose first values come from scaled training images."""
+        return {}
+
+    @nn.nowrap
     def norm(self, epsilon: float, *, train: bool) -> Callable[..., nn.Module]:
         """Return a constructor for BatchNorm layers, with statistics over all devices."""
         return functools.partial(
@@ -107,6 +112,7 @@ class Classifier(nn.Module):
     classes: int
     group_of: tuple[int, ...] = ()  # each class's group
     crop: int = 0  # larger images are cut to their centre
+    views: int = 1  # of each image, that a trained model averages over
 
     def features(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
         return self.backbone(centre_crop(x, self.crop), train=train, keys=keys)

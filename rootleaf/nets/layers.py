@@ -48,6 +48,7 @@ class BatchNorm(nn.Module):
     momentum: float
     epsilon: float
     axis_name: str | None = None
+    use_scale: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -62,7 +63,9 @@ class BatchNorm(nn.Module):
             for running, new in (running_mean, mean), (running_variance, variance):
                 if not self.is_initializing():
                     running.value = self.momentum * running.value + (1 - self.momentum) * new
-        gain = self.param("scale", nn.initializers.ones, shape) * lax.rsqrt(variance + self.epsilon)
+        gain = lax.rsqrt(variance + self.epsilon)
+        if self.use_scale:
+            gain *= self.param("scale", nn.initializers.ones, shape)
         offset = self.param("bias", nn.initializers.zeros, shape) - mean * gain
         return (values * gain + offset).astype(x.dtype)
 

@@ -20,8 +20,19 @@ from rootleaf.training import devices, hosts
 
 def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
     """The trained model, in float32. Evaluation, prediction and export all run this."""
-    outputs: Any = network.apply(variables, scale(inputs, variables["scaling"]), train=False)
-    return outputs.logits
+    x = scale(inputs, variables["scaling"])
+
+    def logits(x: jax.Array) -> Any:
+        return network.apply(variables, x, train=False)[0]
+
+    def both_ways(shift: int) -> jax.Array:
+        last = x.shape[1] - 1
+        places = last - abs(last - abs(np.arange(last + 1) + shift))  # reflected at the edges
+        return (logits(x[:, places][:, :, places]) + logits(x[:, places][:, :, places[::-1]])) / 2
+
+    if network.views == 6:
+        return both_ways(0) / 2 + (both_ways(-1) + both_ways(1)) / 4
+    return both_ways(0) if network.views == 2 else logits(x)
 
 
 def batch_size_for(input_shape: tuple[int, ...], count: int, most: int | None = None) -> int:
@@ -170,12 +181,12 @@ class Evaluator:
             by_group = jnp.zeros_like(logits).at[:, given["group_of"]].add(jax.nn.softmax(logits))
             return Answers(best, scores, by_group.argmax(-1), losses)
 
-        self._score, self._batch_size = BatchedFunction(score), batch_size
+        self._score, self.batch_size = BatchedFunction(score), batch_size
         self._outputs = network.classes
 
     def __call__(self, variables: Variables, dataset: Dataset, split: str) -> Evaluation:
         rows = hosts.share(dataset.splits[split])
-        size = batch_size_for(dataset.input_shape, len(rows), self._batch_size)
+        size = batch_size_for(dataset.input_shape, len(rows), self.batch_size)
         pieces = (rows[start : start + size] for start in range(0, len(rows), size))
         batches = ((dataset.read(piece), dataset.labels[piece]) for piece in pieces)
         given = {"variables": variables, "group_of": group_numbers(dataset, self._outputs)}

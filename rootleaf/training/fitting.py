@@ -66,7 +66,7 @@ def _plan_memory(task: Task, parts: int | None, resident: bool) -> None:
             f"BatchNorm sees {config.batch_size // learner.layout.micro_batches} images at a time, "
             f"not {config.batch_size}, so the updates differ from those of an unsplit run."
         )
-    task.forms[parts] = learner, Evaluator(learner.network, scored_together)
+    task.forms[parts] = learner, Evaluator(learner.network.clone(views=1), scored_together)
 
 
 class Fitting:
@@ -190,5 +190,10 @@ class Fitting:
             ).run(state, task.stop)
 
     def final_score(self) -> Evaluation | None:
-        """Score the test split, or else the validation split."""
-        return self._score(self._state or self._prepare(), TEST, VALIDATION)
+        """Score the test split, or else the validation split. Only this has every test view."""
+        state, task = self._state or self._prepare(), self._task
+        split = task.dataset.first_of(TEST, VALIDATION)
+        if split and task.whole_network.views > 1:
+            evaluator = Evaluator(task.whole_network, self._evaluator.batch_size)
+            return evaluator(task.whole_model(self._trained(state)), task.images, split)
+        return self._score(state, TEST, VALIDATION)

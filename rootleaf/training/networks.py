@@ -36,19 +36,23 @@ def _outputs(config: ConfigDict, field: str, needed: int) -> int:
     return config.hierarchy[field] or needed
 
 
+def _built(config: ConfigDict, model: ConfigDict, outputs: int) -> Classifier:
+    return nets.build(model, outputs).clone(crop=config.image_size, views=config.test_views)
+
+
 def main_network(config: ConfigDict, classes: int, taxonomy: Taxonomy | None) -> Classifier:
     """Return the run's only network, or its root."""
     kind = config.hierarchy.kind
     if taxonomy and kind == "leaves":
         classes = _outputs(config, "root_outputs", len(taxonomy.groups))
     group_of = tuple(taxonomy.group_of.tolist()) if taxonomy and kind == "shared" else ()
-    return nets.build(config.model, classes).clone(group_of=group_of, crop=config.image_size)
+    return _built(config, config.model, classes).clone(group_of=group_of)
 
 
 def leaf_network(config: ConfigDict, taxonomy: Taxonomy) -> Classifier:
     """Return the network of every leaf. With one width of head, they share compiled programs."""
     outputs = _outputs(config, "leaf_outputs", max(map(len, taxonomy.members)))
-    return nets.build(leaf_model(config), outputs).clone(crop=config.image_size)
+    return _built(config, leaf_model(config), outputs)
 
 
 def check_networks(config: ConfigDict) -> None:

@@ -8,6 +8,7 @@ import optax
 from ml_collections import ConfigDict
 
 from rootleaf.nets.classifier import FROZEN
+from rootleaf.training.muon import muon
 
 _KERAS_EPSILON = 1e-7
 
@@ -27,6 +28,8 @@ def make_schedule(schedule: ConfigDict, pace: Pace) -> optax.Schedule:
     def main(step: Any) -> Any:
         if schedule.kind == "cosine":
             return optax.cosine_decay_schedule(rate, 1)(step / (epochs * steps_per_epoch))
+        if schedule.kind == "linear":
+            return rate * (1 - step / (epochs * steps_per_epoch))
         factors = (1, *schedule.step_factors) if schedule.kind == "steps" else (1,)
         rates = [optax.constant_schedule(rate * factor) for factor in factors]
         starts: Any = [jnp.round(epoch * steps_per_epoch) for epoch in schedule.step_epochs]
@@ -46,6 +49,8 @@ def _kernels(params: Any, dense: bool = False) -> Any:
 
 
 def make_optimizer(settings: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
+    if settings.name == "muon":
+        return muon(settings, schedule)
     if settings.name == "adam":
         direction = optax.scale_by_adam(b1=settings.momentum, eps=_KERAS_EPSILON)
     else:

@@ -74,8 +74,12 @@ class Learner:
         optimizer = make_optimizer(self.config.optimizer, optax.constant_schedule(0))
         return State(jnp.zeros((), jnp.int32), params, stats, optimizer.init(params))
 
-    def _losses(self, logits: jax.Array, labels: jax.Array, group_of: jax.Array) -> jax.Array:
+    def _losses(self, logits: jax.Array, labels: jax.Array, orders: Orders) -> jax.Array:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        if share := self.config.label_smoothing:
+            real = orders.class_weights > 0  # a leaf's spare outputs get none
+            losses += share * (-jax.nn.log_softmax(logits).mean(-1, where=real) - losses)
+        group_of = orders.group_of
         if weight := self.config.hierarchy.group_loss:
             own_group = jax.nn.logsumexp(logits, -1, where=group_of == group_of[labels, None])
             losses += weight * (jax.nn.logsumexp(logits, -1) - own_group)
@@ -97,13 +101,14 @@ class Learner:
         """Return the whole batch's gradients, statistics and sums, from this device's share."""
         step_key = jax.random.fold_in(orders.key, state.step)
         positions = jnp.asarray(self.layout.positions)[lax.axis_index(devices.AXIS)]
+        epoch = state.step // orders.pace.steps_per_epoch
 
         def objective(params: Any, part: Block, positions: jax.Array) -> tuple[jax.Array, Any]:
             keys = jax.vmap(lambda i: jax.random.split(jax.random.fold_in(step_key, i)))(positions)
             x = part.inputs.reshape(-1, *self.input_shape)
-            x = self.augmentation(keys[:, 0], x, lambda x: scale(x, orders.scaling))
+            x = self.augmentation(keys[:, 0], x, lambda x: scale(x, orders.scaling), epoch)
             logits, stats = self._forward(params, state.batch_stats, x, keys[:, 1])
-            losses = self._losses(logits, part.labels, orders.group_of)
+            losses = self._losses(logits, part.labels, orders)
             loss = jnp.sum(losses * orders.class_weights[part.labels])
             sums = Sums(loss, jnp.sum(logits.argmax(-1) == part.labels, dtype=jnp.float32))
             return loss / self.layout.batch_size, (stats, sums)
