@@ -7,6 +7,7 @@ fifths of its steps are left out. `predict` is `Model.probabilities` with ResNet
 """
 
 import argparse
+import itertools
 import json
 import shutil
 import statistics
@@ -59,9 +60,7 @@ def train(name: str, steps: int, precision: str, folder: Path) -> float:
     recipe = leaf if name == "leaf" else name
     measure("train", f"--config={recipe}", f"--data={data}", f"--workdir={run}", *flags)
     points = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
-    spans = [
-        (a, b) for a, b in zip(points, points[1:], strict=False) if a["step"] >= steps * 2 // 5
-    ]
+    spans = [(a, b) for a, b in itertools.pairwise(points) if a["step"] >= steps * 2 // 5]
     rates = [b["images_per_second"] for _, b in spans]
     return statistics.harmonic_mean(rates, [b["step"] - a["step"] for a, b in spans])
 

@@ -98,7 +98,7 @@ def _seconds_left(config: ConfigDict, dataset: Dataset, folder: RunFolder) -> fl
     return sum(steps * seconds_per_step(Task(config, net, dataset)) for net, steps in work if steps)
 
 
-def _measures(folder: RunFolder) -> dict[str, float]:
+def _measures(folder: RunFolder) -> dict[str, float | None]:
     epochs = [point for point in folder.read_metrics() if "train_accuracy" in point]
     found = (epochs[-1] if epochs else {}) | {"loss": None} | (folder.read_evaluation() or {})
     if taxonomy := folder.read().taxonomy:

@@ -58,7 +58,8 @@ _RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda value: 0 <= value < 1,
         "split.validation_fraction augment.shift augment.zoom optimizer.momentum "
         "model.dropout model.conv_dropout model.pool_dropout model.dense_dropout "
-        "augment.colour pretrain.momentum pretrain.sparsity label_smoothing optimizer.muon.momentum",
+        "augment.colour pretrain.momentum pretrain.sparsity label_smoothing "
+        "optimizer.muon.momentum",
     ),
     (
         f"from 1 to {LARGEST_IMAGE_SIZE}",

@@ -1,6 +1,7 @@
 """Grad-CAM (Selvaraju et al., 2017): which parts of an image speak for a class."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ def evidence(network: Classifier, variables: Variables, output: int, image: jax.
     """Return the last feature map, weighted by the mean gradient of one logit in each channel."""
     x = scale(image[None], variables["scaling"])
 
-    def logit(probe: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def logit(probe: jax.Array) -> tuple[jax.Array, Any]:
         probed = variables | {PROBES: {"backbone": {"feature_map": probe}}}
         logits, feature_map = network.apply(probed, x, train=False)
         return logits[0, output], feature_map

@@ -114,7 +114,8 @@ class Model:
         """Return each image as the network sees it, lit where it shows its likeliest class."""
 
         def run(pixels: np.ndarray) -> list[Image.Image]:
-            return self.draw_heat_maps(pixels, self.networks.best(pixels, 1, False)[0][:, 0])
+            labels = self.networks.best(pixels, 1, False)[0]
+            return self.draw_heat_maps(pixels, labels[:, 0].tolist())
 
         return list(self._results(images, run))
 

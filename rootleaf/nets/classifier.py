@@ -78,7 +78,7 @@ class Backbone(nn.Module):
 
     def probed(self, feature_map: jax.Array) -> jax.Array:
         """Mark the last feature map. The gradient of a probe of zeros is then the map's."""
-        probe = self.get_variable(PROBES, "feature_map")
+        probe: jax.Array | None = self.get_variable(PROBES, "feature_map")
         return feature_map if probe is None else feature_map + probe
 
     @nn.nowrap

@@ -25,7 +25,7 @@ def _uniform(key: jax.Array, shape: Sequence[int], limit: float) -> jax.Array:
 def _near_identity(key: jax.Array, shape: Sequence[int]) -> jax.Array:
     """The first filters pass their channel through, and any further ones are random."""
     identity = np.zeros(shape, np.float32)
-    identity[1, 1] = np.eye(*shape[2:])
+    identity[1, 1] = np.eye(shape[2], shape[3])
     noise = _uniform(key, shape, math.prod(shape[:-1]) ** -0.5)
     return jnp.where(np.arange(shape[3]) < shape[2], identity, noise)
 

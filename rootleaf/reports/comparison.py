@@ -37,7 +37,7 @@ def _run_folders(paths: Iterable[PathLike]) -> list[RunFolder]:
 
 
 def gather(paths: Iterable[PathLike]) -> list[Family]:
-    families: dict[str, list[tuple[Family, set[int]]]] = {}
+    families: dict[str, list[tuple[Family, set[Any]]]] = {}
     runs = _run_folders(paths)
     for run in runs:
         record, score = run.read(), run.read_evaluation()
@@ -114,7 +114,9 @@ def write_comparison(families: Sequence[Family], path: Path) -> None:
             lap, colour = divmod(i, len(COLOURS))
             is_root = family.settings["hierarchy.kind"] == "leaves"
             name = family.name + " (its root)" * is_root
-            drawn.append(Line(name, epochs, values.mean(0), COLOURS[colour], lap % 2 == 1, band))
+            drawn.append(
+                Line(name, epochs, values.mean(0).tolist(), COLOURS[colour], lap % 2 == 1, band)
+            )
         return drawn
 
     names = sorted(set().union(*(family.settings for family in families)))

@@ -179,7 +179,7 @@ class Evaluator:
             scores, best = jax.lax.top_k(jax.nn.log_softmax(logits), min(5, network.classes))
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
             by_group = jnp.zeros_like(logits).at[:, given["group_of"]].add(jax.nn.softmax(logits))
-            return Answers(best, scores, by_group.argmax(-1), losses)
+            return best, scores, by_group.argmax(-1), losses
 
         self._score, self.batch_size = BatchedFunction(score), batch_size
         self._outputs = network.classes
