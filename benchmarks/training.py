@@ -50,19 +50,44 @@ def numbers(*command: object) -> list[float]:
     return [*map(float, subprocess.check_output([*map(str, command)]).split())]
 
 
+def settings(steps: int, precision: str) -> list[str]:
+    fields = f"max_steps={steps} precision={precision} split.validation_fraction=0 report=false"
+    return [f"--config.{field}" for field in fields.split()]
+
+
 def train(name: str, steps: int, precision: str, folder: Path) -> float:
     (leaf := folder / "leaf.py").write_text(LEAF)
     each = 800 if WORK[name][0] == 32 or ON_GPU else 20
     data, run = generate(folder / f"{each}", "abcdefghij", each), folder / name
     shutil.rmtree(run, ignore_errors=True)
-    fields = f"max_steps={steps} precision={precision} split.validation_fraction=0 report=false"
-    flags = [f"--config.{field}" for field in fields.split()]
     recipe = leaf if name == "leaf" else name
-    measure("train", f"--config={recipe}", f"--data={data}", f"--workdir={run}", *flags)
+    measure(
+        "train",
+        f"--config={recipe}",
+        f"--data={data}",
+        f"--workdir={run}",
+        *settings(steps, precision),
+    )
     points = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
     spans = [(a, b) for a, b in itertools.pairwise(points) if a["step"] >= steps * 2 // 5]
     rates = [b["images_per_second"] for _, b in spans]
     return statistics.harmonic_mean(rates, [b["step"] - a["step"] for a, b in spans])
+
+
+def five_seeds(precision: str, folder: Path) -> str:
+    """Whole commands, with their programs already compiled."""
+
+    def seconds(steps: int, *flags: str) -> float:
+        with tempfile.TemporaryDirectory() as run:
+            where = f"--data={generate(folder / '800', 'abcdefghij', 800)}", f"--workdir={run}"
+            words = "train", "--config=resnet20", "--seeds=0,1,2,3,4", *where, *flags
+            return measure(*words, *settings(steps, precision))[0]
+
+    ways = (), ("--together",)
+    for way in ways:
+        seconds(1, *way)
+    in_turn, together = (seconds(20_000 if ON_GPU else 20, *way) for way in ways)
+    return f"five seeds: {together:.0f} s; in turn {in_turn:.0f} s ({in_turn / together:.2f}x)"
 
 
 def one_turn(name: str, flags: argparse.Namespace, folder: Path) -> dict[str, float]:
@@ -80,13 +105,13 @@ def one_turn(name: str, flags: argparse.Namespace, folder: Path) -> dict[str, fl
     def peer(script: str, *words: object) -> list[float]:
         return numbers(flags.peer_python, Path(__file__).with_name(script), name, *words)
 
-    settings = batch, steps - steps * 2 // 5, precision
-    torch, gflop, peak = peer("peer_torch.py", *settings)
+    words = batch, steps - steps * 2 // 5, precision
+    torch, gflop, peak = peer("peer_torch.py", *words)
     turn = {"ours": ours, "PyTorch": torch, "limit": peak / gflop}
     if ON_GPU:
-        turn["plain PyTorch"] = peer("peer_torch.py", *settings, "plain")[0]
+        turn["plain PyTorch"] = peer("peer_torch.py", *words, "plain")[0]
     if name in WITH_KERAS and precision == "float32":
-        turn["Keras"] = peer("peer_keras.py", settings[1])[0]
+        turn["Keras"] = peer("peer_keras.py", words[1])[0]
     return turn
 
 
@@ -105,6 +130,8 @@ def main() -> None:
             ratios = (f"{who} {rate:,.1f} ({ours / rate:.2f}x)" for who, rate in medians.items())
             each = ", ".join(f"{turn['ours'] / turn['PyTorch']:.2f}" for turn in turns)
             print(f"{name}: {ours:,.1f} images/s; {'; '.join(ratios)}; by turn {each}", flush=True)
+        if ON_GPU and "resnet20" in flags.work:
+            print(five_seeds(flags.precision, Path(folder)))
 
 
 if __name__ == "__main__":

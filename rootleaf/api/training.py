@@ -27,7 +27,8 @@ from rootleaf.input_pipeline.sources import absolute_source, check_exists
 from rootleaf.nets.classifier import Variables
 from rootleaf.pretrain.stack import Pretraining
 from rootleaf.pretrain.targets import targets_of
-from rootleaf.training import devices, hosts
+from rootleaf.training import devices, dispatching, hosts
+from rootleaf.training.dispatching import Training
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.fitting import Fitting
 from rootleaf.training.model_folder import ModelFolder
@@ -90,7 +91,7 @@ def _record(name: str, config: ConfigDict, dataset: Dataset, folder: RunFolder) 
 
 def _train_one_network(
     name: str, config: ConfigDict, dataset: Dataset, folder: RunFolder, backbone: Variables | None
-) -> Evaluation | None:
+) -> Training[Evaluation | None]:
     network = main_network(config, len(dataset.classes), dataset.taxonomy)
     task = Task(config, network, dataset, backbone)
     start = None
@@ -102,7 +103,7 @@ def _train_one_network(
         console.say(
             f"The run is already at step {fitting.tally.step:,}; there is nothing to train."
         )
-    fitting.run()
+    yield from fitting.run()
     return fitting.final_score()
 
 
@@ -146,7 +147,7 @@ def _own_folder(workdir: PathLike) -> Iterator[RunFolder]:
 
 def _train_in(
     folder: RunFolder, name: str, config: ConfigDict, data: PathLike | None, part: Part | None
-) -> Evaluation | None:
+) -> Training[Evaluation | None]:
     earlier = folder.earlier_run()
     grouping = _settle_sources(name, config, data, earlier)
     devices.cache_compilation()
@@ -178,7 +179,7 @@ def _train_in(
         if config.hierarchy.kind == "leaves":
             evaluation = _train_hierarchy(name, config, dataset, folder, backbone, part)
         else:
-            evaluation = _train_one_network(name, config, dataset, folder, backbone)
+            evaluation = yield from _train_one_network(name, config, dataset, folder, backbone)
         if evaluation:
             folder.write_evaluation(evaluation, folder.checkpoints.latest_step())
         if config.report and hosts.is_leader() and (evaluation or not part):
@@ -206,7 +207,7 @@ def train_config(
         hosts.noticing_losses(),
         outcomes.explaining_faults(folder, _MEMORY_REMEDY),
     ):
-        return _train_in(folder, name, config, data, share)
+        return dispatching.alone(_train_in(folder, name, config, data, share))
 
 
 def train(
@@ -232,15 +233,24 @@ def train_seeds(
     workdir: PathLike | None,
     part: str | None,
     seeds: Sequence[int],
+    together: bool,
 ) -> list[Path]:
-    """Train a run for each seed in turn, and return their folders."""
+    """Train a run for each seed, in turn or `together`, and return their folders."""
     parent = RunFolder(workdir or Path("runs", name))
     if parent.earlier_run():
         parent.refuse(["it has one seed, and --seeds needs a folder for several"])
-    folders = [parent.path / f"seed-{seed}" for seed in seeds]
-    for seed, folder in zip(seeds, folders, strict=True):
-        console.say(f"Seed {seed}")
-        own = copy.deepcopy(config)
+    check_config(config)
+    runs = {parent.path / f"seed-{seed}": copy.deepcopy(config) for seed in seeds}
+    for seed, own in zip(seeds, runs.values(), strict=True):
         own.seed = seed
-        train_config(name, own, data, folder, part)
-    return folders
+    if not together:
+        for folder, own in runs.items():
+            console.say(f"Seed {own.seed}")
+            train_config(name, own, data, folder, part)
+    elif part or hosts.count() > 1 or config.hierarchy.kind == "leaves" or config.memory_limit_gb:
+        raise UserError("--together is for one network on one host, with no memory_limit_gb.")
+    else:
+        with outcomes.explaining_faults(parent, "Drop --together, or give fewer seeds."):
+            trainings = [_train_in(RunFolder(f), name, own, data, None) for f, own in runs.items()]
+            dispatching.together(trainings)
+    return [*runs]

@@ -56,11 +56,16 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
         spellings = dict.fromkeys([name, name.replace("_", "-")])
         of.add_argument(*spellings, help=about, **{"type": _not_empty, **options})  # type: ignore[arg-type]
 
+    def switch(of: argparse.ArgumentParser, name: str, about: str) -> None:
+        flags[of.prog.split()[-1]].append(name)
+        of.add_argument(name, help=about, action="store_true")
+
     train = command("train", "train a recipe, or continue its run", _OVERRIDES)
     flag(train, "--config", "a recipe's name, such as resnet20, or its file", required=True)
     flag(train, "--data", f"{_SOURCE} (default: the recipe's)")
     flag(train, "--workdir", "the run folder (default: runs/RECIPE)")
     flag(train, "--seeds", "such as 0,1,2: train each, in WORKDIR/seed-N", type=_seeds)
+    switch(train, "--together", "train the seeds in one program, for a small network on a GPU")
     about = "train on several hosts: the first one's HOST:PORT, or auto to ask Slurm or a TPU pod"
     flag(train, "--coordinator", about)
     flag(train, "--process", "I/N: this is host I of N, counted from 0")
@@ -109,10 +114,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     reproduce.add_argument("paper", type=str.lower, choices=("aamir", "nie", "nguyen", "katole"))
     flag(reproduce, "--data", f"{_SOURCE} (default: the paper's, if it can be downloaded)")
     flag(reproduce, "--workdir", "the folder for its runs (default: runs/PAPER)")
-    flags["reproduce"].append("--estimate")
-    reproduce.add_argument(
-        "--estimate", action="store_true", help="only say how long it would take"
-    )
+    switch(reproduce, "--estimate", "only say how long it would take")
 
     taxonomy = command("taxonomy", "pack a tree of classes into groups, for a hierarchy")
     flag(taxonomy, "--is_a", "a file with a parent and a child on each line", required=True)

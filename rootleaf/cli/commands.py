@@ -15,6 +15,8 @@ def train(arguments: Namespace) -> None:
     name, config = load_recipe(arguments.config, arguments.overrides)  # typos come before JAX
     if arguments.seeds and "seed" in arguments.overrides:
         raise UserError("Give --seeds or --config.seed, and not both.")
+    if arguments.together and not arguments.seeds:
+        raise UserError("--together needs --seeds, such as --seeds=0,1,2.")
 
     from rootleaf.api.training import train_config, train_seeds
     from rootleaf.reports.comparison import comparison_table, gather
@@ -27,7 +29,7 @@ def train(arguments: Namespace) -> None:
         hosts.connect(arguments.coordinator, *arguments.process)
     run = name, config, arguments.data, arguments.workdir, arguments.part
     if arguments.seeds:
-        folders = train_seeds(*run, arguments.seeds)
+        folders = train_seeds(*run, arguments.seeds, arguments.together)
         if hosts.is_leader():
             print(comparison_table(gather(folders)))
     elif (evaluation := train_config(*run)) and hosts.is_leader():

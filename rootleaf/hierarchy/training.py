@@ -18,6 +18,7 @@ from rootleaf.input_pipeline.scaling import fit_scaling
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.pretrain.stack import Pretraining
 from rootleaf.pretrain.targets import targets_of
+from rootleaf.training.dispatching import alone
 from rootleaf.training.fitting import Fitting, Start
 from rootleaf.training.model_folder import ModelFolder
 from rootleaf.training.networks import leaf_model, leaf_network, main_network
@@ -160,7 +161,7 @@ class HierarchyTraining:
                     if start and not fitting.tally.step:
                         start()
                     console.say(title)
-                    fitting.run()
+                    alone(fitting.run())
             self._trained[group] = fitting.as_start()
         return self._trained[group]
 

@@ -17,6 +17,7 @@ from rootleaf.input_pipeline.batching import Feed
 from rootleaf.input_pipeline.listing import TEST, VALIDATION
 from rootleaf.nets.classifier import Variables, without_heads
 from rootleaf.training import devices, hosts, memory
+from rootleaf.training.dispatching import Training
 from rootleaf.training.evaluation import Evaluation, Evaluator
 from rootleaf.training.loop import Loop
 from rootleaf.training.metrics_log import MetricsLog, Tally
@@ -148,7 +149,7 @@ class Fitting:
         if hosts.is_leader():
             self._folder.checkpoints.save(state, model, dataclasses.asdict(tally))
 
-    def run(self) -> None:
+    def run(self) -> Training[None]:
         """Train, from the folder's checkpoint if it has one."""
         if self.finished:
             return
@@ -180,7 +181,7 @@ class Fitting:
             every_steps=config.log_every_steps,
         )
         with contextlib.closing(log):
-            self._state = Loop(
+            self._state = yield from Loop(
                 learner,
                 feed,
                 task.orders,

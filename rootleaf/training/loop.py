@@ -14,6 +14,7 @@ from rootleaf import console
 from rootleaf.errors import Interrupted
 from rootleaf.input_pipeline.batching import Block, Feed
 from rootleaf.training import hosts
+from rootleaf.training.dispatching import Dispatch, Training
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.metrics_log import MetricsLog, Tally
 from rootleaf.training.signals import Abandoned, Signals, deferred_signals
@@ -81,7 +82,7 @@ class Loop:
         self.log.sync()
         self.save(state, tally)
 
-    def run(self, state: State, stop: int) -> State:
+    def run(self, state: State, stop: int) -> Training[State]:
         """Train until step `stop`, and save there."""
         step, saved_at = self.log.tally.step, time.monotonic()
         per_epoch = self.feed.steps_per_epoch
@@ -95,7 +96,7 @@ class Loop:
                     raise Interrupted(step, signals.caught)
             for block, count in self._dispatches(step, stop):
                 orders = self.orders._replace(steps=np.int32(count))
-                state, history = self.learner.run_steps(state, orders, block)
+                state, history = yield Dispatch(self.learner, state, orders, block)
                 self._pending.append((count, history))
                 step += count
                 # The first steps are read at once, so their times are not blurred by compilation.

@@ -34,12 +34,12 @@ class Signals:
             self._abandoning = False
 
 
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[Signals]:
-    """Collect the first Ctrl-C or SIGTERM, so the loop can save. A second one acts at once."""
+_holders: list[tuple[Signals, Callable[[], None]]] = []  # the main thread's open deferrals
+
+
+def _defer() -> tuple[Signals, Callable[[], None]]:
     signals = Signals()
-    on_main = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def restore() -> None:
         for number, handler in usual.items():
@@ -51,7 +51,22 @@ def deferred_signals() -> Iterator[Signals]:
 
     for number in usual:
         signal.signal(number, note)
+    return signals, restore
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[Signals]:
+    """Collect the first Ctrl-C or SIGTERM, so the loop can save. A second one acts at once.
+
+    Loops that take turns share it, and may end in any order.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield Signals()
+        return
+    _holders.append(_holders[0] if _holders else _defer())
     try:
-        yield signals
+        yield _holders[0][0]
     finally:
-        restore()
+        _, restore = _holders.pop()
+        if not _holders:
+            restore()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -145,6 +146,19 @@ class Learner:
         entry = History(*sums, schedule(state.step), norms)
         return State(state.step + 1, params, stats, optimizer), entry
 
+    def _steps(self, state: State, orders: Orders, block: Block) -> tuple[State, History]:
+        block_steps = self.layout.block_steps
+
+        def body(i: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
+            state, history = carry
+            slot = state.step % orders.pace.steps_per_epoch % block_steps
+            state, entry = self._step(state, orders, Block(*(part[slot] for part in block)))
+            return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, entry)
+
+        zeros = jnp.zeros(block_steps)
+        norms = dict.fromkeys(self._logged_kernels(state.params), zeros)
+        return lax.fori_loop(0, orders.steps, body, (state, History(zeros, zeros, zeros, norms)))
+
     @functools.cached_property
     def run_steps(self) -> Any:
         """`(state, orders, block) -> (state, history)`.
@@ -152,21 +166,18 @@ class Learner:
         The count is a value, not a shape, so one program serves every dispatch, and a result
         does not depend on where dispatches begin and end.
         """
-        layout = self.layout
+        return devices.data_parallel(self._steps, donate_first=True)
 
-        def run(state: State, orders: Orders, block: Block) -> tuple[State, History]:
-            def body(i: jax.Array, carry: tuple[State, History]) -> tuple[State, History]:
-                state, history = carry
-                slot = state.step % orders.pace.steps_per_epoch % layout.block_steps
-                state, entry = self._step(state, orders, Block(*(part[slot] for part in block)))
-                return state, jax.tree.map(lambda past, new: past.at[i].set(new), history, entry)
+    @functools.cached_property
+    def run_steps_together(self) -> Any:
+        """`run_steps` for several runs: each argument, and the result, has an entry for each."""
 
-            zeros = jnp.zeros(layout.block_steps)
-            norms = dict.fromkeys(self._logged_kernels(state.params), zeros)
-            history = History(zeros, zeros, zeros, norms)
-            return lax.fori_loop(0, orders.steps, body, (state, history))
+        def run(*arguments: tuple[Any, ...]) -> list[tuple[State, History]]:
+            stacked = (jax.tree.map(lambda *each: jnp.stack(each), *runs) for runs in arguments)
+            results = jax.vmap(self._steps)(*stacked)
+            return [jax.tree.map(itemgetter(i), results) for i in range(len(arguments[0]))]
 
-        return devices.data_parallel(run, donate_first=True)
+        return devices.data_parallel(run)
 
     @functools.cached_property
     def measure_statistics(self) -> Any:
