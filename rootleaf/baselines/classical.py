@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression, SGDClassifier
-from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
@@ -14,7 +13,6 @@ from rootleaf.baselines.problem import Outcome, Problem
 
 _COMPONENTS = 200
 _SVM_TUNING_IMAGES = 8000  # a fit's time grows with the square
-_ROUND_ITERATIONS, _MOST_ROUNDS, _PATIENCE_ROUNDS = 25, 16, 2
 
 
 def _rows(images: np.ndarray) -> np.ndarray:
@@ -65,28 +63,3 @@ def rbf_svm(problem: Problem) -> Outcome:
     )
     settings = {"C": setting[0], "gamma_times_variance": setting[1]}
     return Outcome(model(setting).fit(x, y).predict(scored), settings)
-
-
-def patternnet(problem: Problem) -> Outcome:
-    """MATLAB's network of one tanh layer, on pixels from -1 to 1, by L-BFGS with early stopping."""
-    x, scored = (_rows(images) / 127.5 - 1 for images in (problem.images, problem.scored))
-    y, cut = problem.labels, problem.cut
-
-    def model(width: int) -> Any:
-        options = {"max_iter": _ROUND_ITERATIONS, "warm_start": True, "random_state": 0}
-        return MLPClassifier((width,), activation="tanh", solver="lbfgs", **options)
-
-    scores: dict[tuple[int, int], float] = {}
-    for width in 10, 50, 100:
-        network, history = model(width), []
-        for rounds in range(1, _MOST_ROUNDS + 1):
-            history.append(network.fit(x[:cut], y[:cut]).score(x[cut:], y[cut:]))
-            scores[width, rounds] = history[-1]
-            if rounds - 1 - np.argmax(history) >= _PATIENCE_ROUNDS:
-                break
-    width, rounds = max(scores, key=scores.__getitem__)
-    network = model(width)
-    for _ in range(rounds):
-        network.fit(x, y)
-    settings = {"width": width, "iterations": rounds * _ROUND_ITERATIONS}
-    return Outcome(network.predict(scored), settings)

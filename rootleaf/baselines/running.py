@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from rootleaf import console
 from rootleaf.baselines import classical
 from rootleaf.baselines.neighbours import knn
+from rootleaf.baselines.patternnet import patternnet
 from rootleaf.baselines.problem import Outcome, Problem
 from rootleaf.baselines.shallow import shallow
 from rootleaf.configs import base
@@ -28,7 +29,7 @@ METHODS: dict[str, Callable[[Problem], Outcome]] = {
     "knn_l1": functools.partial(knn, k=1, norm=1),
     "knn_l2": functools.partial(knn, k=1, norm=2),
     "knn5_l2": functools.partial(knn, k=5, norm=2),
-    "patternnet": classical.patternnet,
+    "patternnet": patternnet,
     "linear_svm": classical.linear_svm,
     "rbf_svm": classical.rbf_svm,
     "shallow": shallow,
