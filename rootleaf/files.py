@@ -54,6 +54,12 @@ def check_output(path: PathLike, *suffixes: str) -> Path:
     return path
 
 
+def flush(path: Path) -> None:
+    """Wait for a file to reach the disk. Renamed sooner, a power cut could leave it empty."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds."""
@@ -61,6 +67,7 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
     try:
         yield scratch
+        flush(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

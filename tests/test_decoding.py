@@ -85,6 +85,17 @@ def test_twelve_bit_data_needs_a_range_and_then_fills_it(tmp_path, colour):
     assert pixels.max() == 255
 
 
+def test_other_sixteen_bit_forms_report_their_peak():
+    grey_and_alpha = png(1, 1, 16, 4, b"\0" + struct.pack(">2H", 4000, 65535))
+    for content in grey_and_alpha, b"P6 1 1 65535\n" + struct.pack(">3H", 4000, 4000, 4000):
+        assert Decoder(4, "bilinear").attempt(content).peak == pytest.approx(4000, abs=257)
+
+
+def test_an_impossible_offset_is_damage_and_not_a_disk_fault(tmp_path):
+    (path := tmp_path / "a.tif").write_bytes(b"II+\0\x08\0\0\0" + struct.pack("<Q", 2**62))
+    assert "damaged" in Decoder(4, "bilinear").attempt(path).problem
+
+
 def test_floats_need_a_range(tmp_path):
     path = save(tmp_path / "a.tif", np.array([[-1, 1, 3]], np.float32))
     with pytest.raises(UserError, match=r"a\.tif: mode F"):

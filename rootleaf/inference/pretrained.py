@@ -108,7 +108,7 @@ def _from_repository(name: str, fetch: Callable[[str], Path]) -> tuple[Path, Sca
 def _read(path: Path) -> dict[str, np.ndarray]:
     try:
         tensors = safetensors.numpy.load_file(path)
-    except (safetensors.SafetensorError, OSError) as error:
+    except (safetensors.SafetensorError, OSError, AttributeError) as error:  # the last for FP8
         raise UserError(
             f"Cannot read the weights {path}: {error}. They must be a whole safetensors file; "
             "PyTorch's own files can run code, so they are not read."

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import hashlib
 import io
@@ -23,6 +24,7 @@ MAX_PIXELS = 300_000_000
 
 # Pillow knows more, but some of those are programs (EPS) or are not pictures (HDF5).
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000", "TGA")
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]|'RGB', 65535")  # the last is a PPM's
 _SHORTEST_DRAFT_SIDE = 512
 
 Encoded = Path | bytes | np.ndarray | Image.Image
@@ -57,8 +59,8 @@ def _opened(stream: IO[bytes]) -> Iterator[Image.Image]:
     except (BadImage, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise many kinds for damaged data
-        if isinstance(error, OSError) and error.errno:
-            raise  # the disk or the network failed, not the file
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # the disk or the network failed. EINVAL is a seek to a damaged offset
         raise BadImage(f"damaged: {error}") from error
 
 
@@ -80,7 +82,7 @@ def _narrow(values: np.ndarray, value_range: ValueRange) -> np.ndarray:
 def _to_rgb(image: Image.Image, value_range: ValueRange) -> tuple[Image.Image, int | None]:
     """Return upright RGB on white, and the brightest value if the file has 16 bits."""
     # Pillow keeps only the high byte of 16-bit colour.
-    deep_colour = re.search(r"RGB[AX]?;16[BLN]", str(getattr(image, "tile", ""))) is not None
+    deep_colour = _DEEP_COLOUR.search(str(getattr(image, "tile", ""))) is not None
     image.load()
     with contextlib.suppress(Exception):  # damaged metadata does not make the pixels unusable
         ImageOps.exif_transpose(image, in_place=True)
@@ -207,7 +209,8 @@ class Decoder:
         except BadImage as error:
             return Decoded(problem=str(error))
         except OSError as error:
-            raise UserError(f"Cannot read {encoded!s:.4096}: {error.strerror}.") from error
+            cause = error.strerror or error
+            raise UserError(f"Cannot read {encoded!s:.4096}: {cause}.") from error
 
     def __call__(self, encoded: Encoded) -> np.ndarray:
         decoded = self.attempt(encoded)

@@ -21,6 +21,7 @@ from flax import serialization
 
 from rootleaf import console
 from rootleaf.errors import UserError
+from rootleaf.files import flush
 from rootleaf.nets.classifier import Variables
 from rootleaf.training.step import State
 
@@ -59,8 +60,9 @@ def _read(path: Path) -> Any:
 
 
 @functools.cache
-def _quieten_stragglers() -> None:
-    """After one array fails, each that is still in flight would print a traceback of its own."""
+def _quieten_orbax() -> None:
+    """We report what it raises. It would also log that, and once for each array in flight."""
+    logging.getLogger("absl").addFilter(lambda record: "orbax" not in record.pathname)
     hook = sys.unraisablehook
 
     def filtered(event: Any) -> None:
@@ -78,8 +80,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._verified = False
-        logging.getLogger("absl").setLevel(logging.CRITICAL)  # we report what Orbax raises
-        _quieten_stragglers()
+        _quieten_orbax()
 
     def _steps(self) -> list[int]:
         # A checkpoint has its bare number only while it is whole.
@@ -112,6 +113,8 @@ class Checkpoints:
             for item, content in items.items():
                 with ocp.Checkpointer(_handler(item), multiprocessing_options=_alone()) as writer:
                     writer.save(unfinished / item, content)
+            for path in filter(Path.is_file, unfinished.rglob("*")):
+                flush(path)  # Orbax does not
             unfinished.rename(self.folder / str(step))
         except (OSError, ValueError) as error:  # TensorStore reports I/O failures as ValueError
             shutil.rmtree(unfinished, ignore_errors=True)
