@@ -2,7 +2,8 @@
 
 It prints images per second, GFLOP per image, and the GFLOP/s of a large matrix product.
 Tuned is channels-last with a fused optimiser; on a GPU it is also compiled, in one CUDA graph.
-(On a CPU, compiling is slower.) Batches wait on the device, unaugmented, which favours the peer.
+(On a CPU, compiling is slower.) Plain is float32, with every default.
+ Batches wait on the device, unaugmented, which favours the peer.
 """
 
 import itertools
@@ -122,10 +123,11 @@ def main(name: str, batch: int, steps: int, dtype: torch.dtype, tuned: bool) -> 
         logits = model(images[:2])
         if trains:
             logits.sum().backward()
+    del logits  # its graph would tie the gradients to this stream, and break the capture
     if name == "leaf":
-        optimiser = torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=tuned)
+        optimiser = torch.optim.SGD(model.parameters(), 1e-3, 0.9, fused=tuned or None)
     else:
-        optimiser = torch.optim.Adam(model.parameters(), fused=tuned, capturable=captured)
+        optimiser = torch.optim.Adam(model.parameters(), fused=tuned or None, capturable=captured)
     forward = torch.compile(model) if captured else model
     half = tuned and dtype != torch.float32
 

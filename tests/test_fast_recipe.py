@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import optax
 import pytest
 from helpers import assert_trees, dataset_of, metrics, recipe, weights
@@ -53,15 +54,19 @@ def test_muon_keeps_the_singular_vectors_and_evens_the_values(shape):
 def test_each_kind_of_weight_follows_its_own_rule():
     kernel, settings = jnp.full((1, 1, 1, 4), 3.0), recipe("cifar10_fast").optimizer
     backbone = {"frozen": {"kernel": kernel}, "conv": {"kernel": kernel, "bias": jnp.ones(4)}}
-    params = {"backbone": backbone, "head": {"bias": jnp.ones(2)}}
+    params = {"backbone": backbone, "head": {"kernel": jnp.ones((1, 2)), "bias": jnp.ones(2)}}
     optimizer = muon(settings, lambda _: 0.1)
     grads = jax.tree.map(jnp.ones_like, params)
     new = optax.apply_updates(params, optimizer.update(grads, optimizer.init(params), params)[0])
     assert_trees(new["backbone"]["frozen"], backbone["frozen"])
     expected = 1 - 0.1 * orthogonalised(kernel)
     np.testing.assert_allclose(new["backbone"]["conv"]["kernel"], expected, rtol=1e-5)
-    for layer, factor in (new["backbone"]["conv"], 440), (new["head"], 0.085):
-        np.testing.assert_allclose(layer["bias"], 1 - 0.1 * 1.85 * (factor + 1 / 60), rtol=1e-5)
+    for value, pull in (
+        (new["backbone"]["conv"]["bias"], 440 + 1 / 60),
+        (new["head"]["kernel"], 0.085 + 1 / 60),
+        (new["head"]["bias"], 0.085),
+    ):
+        np.testing.assert_allclose(value, 1 - 0.1 * 1.85 * pull, rtol=1e-5)
 
 
 def test_each_image_is_mirrored_in_every_other_epoch():
@@ -112,3 +117,5 @@ def test_the_recipe_learns_resumes_and_exports(photos, tmp_path):
     assert rootleaf.evaluate(tmp_path).loss == pytest.approx(score.loss)
     assert metrics(tmp_path)[-1]["validation_loss"] != pytest.approx(score.loss)  # one view
     assert rootleaf.export(tmp_path, tmp_path / "model.onnx") < 0.02
+    constants = onnx.load(tmp_path / "model.onnx").graph.initializer
+    assert sum(tensor.dims == [8, 24, 3, 3] for tensor in constants) == 1  # not one for each view

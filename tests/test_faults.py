@@ -29,6 +29,7 @@ import rootleaf
 from rootleaf import UserError
 from rootleaf.training.evaluation import Evaluator
 from rootleaf.training.run_folder import RunFolder
+from rootleaf.training.task import Task
 
 
 def command(photos, run, *flags):
@@ -55,8 +56,9 @@ def test_random_kills_change_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("epoch", [1, 4])
-def test_a_signal_does_not_wait_for_a_score(trained, photos, tmp_path, monkeypatch, epoch):
-    calls, score = [], Evaluator.__call__
+@pytest.mark.parametrize("work", [(Evaluator, "__call__"), (Task, "trained")])
+def test_a_signal_does_not_wait_for_a_score(trained, photos, tmp_path, monkeypatch, epoch, work):
+    calls, score = [], getattr(*work)
 
     def interrupted(*arguments):
         calls.append(1)
@@ -66,7 +68,7 @@ def test_a_signal_does_not_wait_for_a_score(trained, photos, tmp_path, monkeypat
             raise AssertionError("the score went on")
         return score(*arguments)
 
-    monkeypatch.setattr(Evaluator, "__call__", interrupted)
+    monkeypatch.setattr(*work, interrupted)
     with pytest.raises(KeyboardInterrupt, match=f"Saved at step {6 * epoch}"):
         rootleaf.train("tiny", photos, tmp_path, **FAST)
     for _ in range(2):

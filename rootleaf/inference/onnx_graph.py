@@ -1,5 +1,6 @@
 """Translating a traced JAX function to ONNX. It covers the primitives that our networks use."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class _Graph:
 
     def __init__(self, input_name: str, input_shape: Sequence[Any]) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
+        self.constants: dict[tuple[Any, ...], onnx.TensorProto] = {}
         self._symbols = {
             str(size): self.node("Shape", input_name, start=axis, end=axis + 1)
             for axis, size in enumerate(input_shape)
@@ -50,8 +51,10 @@ class _Graph:
     def name(self, value: Value) -> str:
         if isinstance(value, str):
             return value
-        self.constants.append(numpy_helper.from_array(value, f"constant{len(self.constants)}"))
-        return self.constants[-1].name
+        key = value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+        if key not in self.constants:  # each test view uses the same weights
+            self.constants[key] = numpy_helper.from_array(value, f"constant{len(self.constants)}")
+        return self.constants[key].name
 
     def node(self, operator: str, *inputs: Value, **attributes: Any) -> str:
         output = f"{operator}{len(self.nodes)}"
@@ -194,7 +197,7 @@ def to_onnx(jaxpr: Any, input_name: str, output_name: str) -> onnx.ModelProto:
     graph.nodes.append(helper.make_node("Identity", [graph.name(result)], [output_name]))
     inputs, outputs = [described(input_name, given)], [described(output_name, returned)]
     return helper.make_model(
-        helper.make_graph(graph.nodes, "rootleaf", inputs, outputs, graph.constants),
+        helper.make_graph(graph.nodes, "rootleaf", inputs, outputs, [*graph.constants.values()]),
         producer_name="rootleaf",
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,

@@ -1,5 +1,6 @@
 """Training CRBMs one upon another, and handing their filters to a network."""
 
+import contextlib
 import functools
 import json
 import math
@@ -28,6 +29,7 @@ from rootleaf.nets.classifier import FROZEN, Classifier, FirstLayer, Variables
 from rootleaf.nets.layers import centre_crop
 from rootleaf.pretrain.crbm import Crbm, Penalties, Watched, Weights
 from rootleaf.pretrain.pictures import draw_filters
+from rootleaf.training.checkpoints import Damaged
 from rootleaf.training.fitting import Start
 from rootleaf.training.metrics_log import open_after
 from rootleaf.training.model_folder import ELSEWHERE, ModelFolder
@@ -82,13 +84,16 @@ class Pretraining:
     @functools.cached_property
     def _data(self) -> Dataset:
         data = load_unlabelled(self._config, self._labelled)
-        first = ModelFolder(self._path / "layer1").read_progress()
-        if first and first["data"] != data.fingerprint():
+        with contextlib.suppress(Damaged):  # `_layer` goes back to a whole checkpoint
+            self._check_same(data, ModelFolder(self._path / "layer1").read_progress())
+        return data
+
+    def _check_same(self, data: Dataset, progress: dict[str, Any]) -> None:
+        if progress.get("data", data.fingerprint()) != data.fingerprint():
             raise UserError(
                 f"{self._path} has learned from other images than those in {data.source}. "
                 f"Give those as pretrain.data. {ELSEWHERE}"
             )
-        return data
 
     def _visible(self, below: Sequence[Weights], pixels: jax.Array) -> jax.Array:
         x = scale(pixels.reshape(-1, *self._data.input_shape), self._scaling)
@@ -130,6 +135,7 @@ class Pretraining:
     ) -> State:
         config, depth, step = self._config, len(below), int(state.step)
         size, rows = config.pretrain.batch_size, self._data.splits[TRAIN]
+        self._check_same(self._data, progress)
         progress["data"] = self._data.fingerprint()
         values = size * math.prod(self._data.input_shape)
         layout = Layout(size, block_steps=min(max(_BLOCK_VALUES // values, 1), 50))

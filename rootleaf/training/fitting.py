@@ -125,8 +125,8 @@ class Fitting:
     def _trained(self, state: State) -> Variables:
         """The work of scoring and saving is done once for each step."""
         if self._scored_step != int(state.step):
-            self._scored_step, self._scores = int(state.step), {}
-            self._variables = self._task.trained(state)
+            self._variables, self._scores = self._task.trained(state), {}
+            self._scored_step = int(state.step)  # last, since a signal may abandon the work
         return self._variables
 
     def _score(self, state: State, *preferred: str) -> Evaluation | None:

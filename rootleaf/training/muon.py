@@ -38,14 +38,17 @@ def _from_fixed_norm(step: jax.Array, kernel: Any) -> jax.Array:
 def _role(path: Any, value: jax.Array) -> str:
     if any(step.key == FROZEN for step in path):
         return "frozen"
-    return "head" if path[0].key != "backbone" else "kernel" if value.ndim > 1 else "bias"
+    role = "kernel" if value.ndim > 1 else "bias"
+    return role if path[0].key == "backbone" else f"head_{role}"
 
 
 def muon(settings: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransformation:
-    def nesterov(rate_factor: float) -> optax.GradientTransformation:
+    def nesterov(
+        rate_factor: float, decay: float = settings.muon.decay
+    ) -> optax.GradientTransformation:
         return optax.chain(
             optax.scale(rate_factor),
-            optax.add_decayed_weights(settings.muon.decay),
+            optax.add_decayed_weights(decay),
             optax.trace(settings.muon.momentum, nesterov=True),
             optax.scale_by_learning_rate(schedule),
         )
@@ -58,7 +61,8 @@ def muon(settings: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransf
             optax.stateless_with_tree_map(_from_fixed_norm),
         ),
         "bias": nesterov(settings.muon.bias_rate_factor),
-        "head": nesterov(settings.muon.head_rate_factor),
+        "head_kernel": nesterov(settings.muon.head_rate_factor),
+        "head_bias": nesterov(settings.muon.head_rate_factor, 0),  # it may mask spare outputs
         "frozen": optax.set_to_zero(),
     }
     return optax.partition(rules, lambda params: jax.tree.map_with_path(_role, params))
