@@ -148,7 +148,9 @@ def test_confusion_and_calibration_match_scikit_learn(rows):
     assert sum(pair.images for pair in counts.pairs) == np.sum(true != predicted)
     assert all(expected["abcd".index(a), "abcd".index(b)] == n for a, b, n, _ in counts.pairs)
     confidence = (percent + 0.5) / 100
-    accuracy, claimed = calibration_curve(true == predicted, confidence, n_bins=10, pos_label=True)
+    accuracy, claimed = calibration_curve(
+        true == predicted, confidence, n_bins=10, pos_label=True, strategy="uniform"
+    )
     np.testing.assert_allclose(calibration(confidence, true == predicted)[:2], [claimed, accuracy])
 
 

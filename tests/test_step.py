@@ -89,7 +89,7 @@ def test_micro_batches_and_rematerialisation_give_the_unsplit_update(photos):
 
 def test_the_memory_limit_picks_the_fastest_form_that_fits(photos, monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: False)  # count the program alone
-    task = make_task(photos, "simple_cnn", batch_size=4, **SMALL_CNN)
+    task = make_task(photos, "simple_cnn", batch_size=32, **SMALL_CNN)  # so activations dominate
 
     def needs(learner):
         stats = learner.run_steps.lower(*task.argument_shapes(learner)).compile().memory_analysis()
