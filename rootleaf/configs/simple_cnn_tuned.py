@@ -7,7 +7,7 @@ from rootleaf.configs import simple_cnn
 
 def get_config() -> ConfigDict:
     config = simple_cnn.get_config()
-    config.epochs = 20
+    config.epochs = 10
     config.batch_size = 500
     config.model.update(pool_dropout=(0.0, 0.0, 0.0), dense_dropout=0.2)
     config.preprocess.scaling = "standard"
