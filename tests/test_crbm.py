@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees
+from helpers import assert_trees, metrics
 
+import rootleaf
+from rootleaf.configs import hierarchy_10k
 from rootleaf.nets.cdbn import hidden_probabilities
 from rootleaf.nets.classifier import FROZEN, FirstLayer
 from rootleaf.pretrain.crbm import Crbm, Descent, Penalties, Weights, draw_hidden
@@ -126,11 +128,26 @@ def test_the_variance_guard_cuts_the_rate_and_keeps_the_weights(gain, guarded):
     assert (new.params.kernel == weights.kernel).all() == guarded
 
 
-def test_relus_get_he_variance_and_no_bias_but_a_frozen_stack_gets_all():
-    weights = random_weights()
-    layers = [FirstLayer(("conv1",), 2), FirstLayer((FROZEN, "conv1"), 2)]
-    given = hand_over(layers, [weights, weights])["params"]["backbone"]
-    assert given["conv1"].keys() == {"kernel"}
-    assert np.mean(given["conv1"]["kernel"] ** 2) == pytest.approx(2 / 4)
+def test_relus_get_centred_maps_with_hes_gain_but_a_frozen_stack_is_unchanged():
+    weights, images = random_weights(), IMAGES[DATA]
+    layers = [TINY.layer._replace(path=path) for path in [("conv1",), (FROZEN, "conv1")]]
+    given = hand_over(layers, [weights, weights], images)["params"]["backbone"]
+    response = TINY.correlate(images, given["conv1"]["kernel"]) + given["conv1"]["bias"]
+    np.testing.assert_allclose(response.mean((0, 1, 2)), 0, atol=1e-12)
+    assert np.mean(response**2) == pytest.approx(2 * np.mean(images**2))
     assert np.ptp(given["conv1"]["kernel"] / weights.kernel) < 1e-12
     assert_trees(given[FROZEN]["conv1"], {"kernel": weights.kernel, "bias": weights.bias})
+
+
+@pytest.mark.parametrize("targets", ["", "all"])
+def test_a_leaf_starts_at_the_loss_of_a_guess(photos, tmp_path, targets):
+    config = hierarchy_10k.get_config()
+    config.hierarchy.kind, config.model = "flat", config.leaves.model
+    config.model.update(width=8, dense_widths=(32, 32))
+    config.update(image_size=33, batch_size=8, epochs=1, report=False)
+    config.optimizer.learning_rate = 1e-9
+    config.pretrain.update(targets=targets, epochs=100)
+    with jax.enable_x64(False):
+        rootleaf.train(config, photos, tmp_path)
+    classes = len(rootleaf.load(tmp_path).classes)
+    assert metrics(tmp_path)[-1]["train_loss"] == pytest.approx(np.log(classes), abs=0.3)

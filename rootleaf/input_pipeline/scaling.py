@@ -1,5 +1,6 @@
 """The device's half of preprocessing: from pixels to what the network was trained on."""
 
+import math
 from typing import TypedDict
 
 import jax
@@ -11,6 +12,7 @@ from rootleaf.input_pipeline.listing import TRAIN
 
 _READ_BYTES = 16_000_000
 _CHANNEL_IMAGES = 10_000  # enough for three means and deviations
+_FITTING_VALUES = 3_000_000  # a thousand CIFAR images
 
 
 class Scaling(TypedDict):
@@ -22,6 +24,12 @@ class Scaling(TypedDict):
 
 def scale(inputs: jax.Array, scaling: Scaling) -> jax.Array:
     return (inputs.astype(jnp.float32) - scaling["mean"]) / scaling["std"]
+
+
+def some_scaled(dataset: Dataset, scaling: Scaling) -> np.ndarray:
+    """Return enough training images to fit a network's first weights to."""
+    rows = dataset.splits[TRAIN][: max(_FITTING_VALUES // math.prod(dataset.input_shape), 1)]
+    return np.asarray(scale(jnp.asarray(dataset.read(rows)), scaling))
 
 
 def channel_scaling(mean: tuple[float, ...], std: tuple[float, ...]) -> Scaling:

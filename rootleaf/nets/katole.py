@@ -49,7 +49,9 @@ class _Katole(Backbone):
 
     @property
     def kernel_init(self) -> Callable[..., jax.Array]:
-        return he_normal
+        # For the head. Each pool raises the scale, so He's would give large first logits, and the
+        # steps that shrink them can switch off every ReLU for good.
+        return nn.initializers.normal(0.01)
 
     @property
     def first_layers(self) -> tuple[FirstLayer, ...]:

@@ -22,11 +22,11 @@ from rootleaf.files import replacing
 from rootleaf.input_pipeline.batching import PRETRAIN, Block, Feed, Layout, stream_key
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
-from rootleaf.input_pipeline.scaling import Scaling, scale
+from rootleaf.input_pipeline.scaling import Scaling, scale, some_scaled
 from rootleaf.input_pipeline.unlabelled import load_unlabelled
 from rootleaf.nets.cdbn import whiten
 from rootleaf.nets.classifier import FROZEN, Classifier, FirstLayer, Variables
-from rootleaf.nets.layers import centre_crop
+from rootleaf.nets.layers import centre_crop, max_pool
 from rootleaf.pretrain.crbm import Crbm, Penalties, Watched, Weights
 from rootleaf.pretrain.pictures import draw_filters
 from rootleaf.training.checkpoints import Damaged
@@ -39,20 +39,24 @@ from rootleaf.training.step import State
 _BLOCK_VALUES = 1_500_000  # of input, in one dispatch
 
 
-def hand_over(layers: Sequence[FirstLayer], stack: Sequence[Weights]) -> Variables:
+def hand_over(layers: Sequence[FirstLayer], stack: Sequence[Weights], images: Any) -> Variables:
     """Return the stack as a backbone's first parameters.
 
-    For ReLUs, each kernel is brought to He's variance, and the biases are left at zero: a sparse
-    layer's are so negative that they would silence it.
+    For ReLUs, each map is centred on the scaled `images`, and each layer gets the gain that He's
+    random filters have there. Learned filters match the data, so with He's variance they would
+    answer many times as strongly; and a sparse layer's own biases would silence it.
     """
-    flat = {}
+    flat, x = {}, images
     for layer, (kernel, bias, _) in zip(layers, stack, strict=True):
+        if FROZEN not in layer.path:
+            response = Crbm(layer, gaussian=False).correlate(x, kernel)
+            mean = response.mean((0, 1, 2))
+            spread = jnp.mean((response - mean) ** 2)
+            gain = jnp.where(spread > 0, jnp.sqrt(2 * jnp.mean(x * x) / spread), 1)
+            kernel, bias = gain * kernel, -gain * mean
+            x = max_pool(jax.nn.relu(gain * response + bias))
         path = "params", "backbone", *layer.path
-        if FROZEN in layer.path:
-            flat[*path, "kernel"], flat[*path, "bias"] = kernel, bias
-        else:
-            wanted = 2 / math.prod(kernel.shape[:-1])
-            flat[*path, "kernel"] = kernel * np.sqrt(wanted / np.mean(np.square(kernel)))
+        flat[*path, "kernel"], flat[*path, "bias"] = np.asarray(kernel), np.asarray(bias)
     return traverse_util.unflatten_dict(flat)
 
 
@@ -205,7 +209,8 @@ class Pretraining:
         for _ in self._layers:
             state, cut_short = self._layer(stack, steps)
             stack, steps = [*stack, state.params], f"{steps} {state.step}"
-        return Start(lambda: hand_over(self._layers, stack), steps, cut_short)
+        images = functools.partial(some_scaled, self._labelled, self._scaling)
+        return Start(lambda: hand_over(self._layers, stack, images()), steps, cut_short)
 
     def __call__(self) -> Start:
         return self._start

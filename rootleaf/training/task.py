@@ -14,7 +14,12 @@ from rootleaf.input_pipeline.augmentation import Augmentation
 from rootleaf.input_pipeline.batching import INIT, STEP, Block, Layout, stream_key
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
-from rootleaf.input_pipeline.scaling import Scaling, fit_embedding_scaling, fit_scaling, scale
+from rootleaf.input_pipeline.scaling import (
+    Scaling,
+    fit_embedding_scaling,
+    fit_scaling,
+    some_scaled,
+)
 from rootleaf.nets.classifier import Classifier, Precomputed, Variables
 from rootleaf.training import devices, frozen
 from rootleaf.training.evaluation import Evaluator, group_numbers
@@ -26,7 +31,6 @@ _BLOCK_BYTES = 8_000_000
 _LONGEST_BLOCK_STEPS = 50
 _SETTLED_STEPS = 1000  # by then under 0.01% of a running average is its starting value
 _REESTIMATION_IMAGES = 512
-_FITTING_VALUES = 3_000_000  # a thousand CIFAR images
 _MASKING_BIAS = -1e9  # such an output has no probability, and so no gradient
 
 
@@ -120,17 +124,15 @@ class Task:
         inputs = jax.ShapeDtypeStruct((*slots, self._example.size), self._example.dtype)
         return self.state_shapes, self.orders, Block(inputs, jax.ShapeDtypeStruct(slots, jnp.int32))
 
-    def _some_images(self) -> np.ndarray:
-        rows = self.dataset.splits[TRAIN][: max(_FITTING_VALUES // self._example.size, 1)]
-        return np.asarray(scale(jnp.asarray(self.dataset.read(rows)), self.scaling))
-
     def _first_variables(self) -> Variables:
         learner, backbone = self.learner, self._backbone
         if backbone is None:
             example = jax.ShapeDtypeStruct((1, *learner.input_shape), jnp.float32)
             key = stream_key(self.seed, INIT)
             drawn = dict(learner.network.lazy_init(key, example, train=False))
-            fitted = learner.network.backbone.fitted_params(self._some_images)
+            fitted = learner.network.backbone.fitted_params(
+                lambda: some_scaled(self.dataset, self.scaling)
+            )
             return _overlaid(drawn, {"params": {"backbone": fitted}})
         heads = {k: v for k, v in self.state_shapes.params.items() if k != "backbone"}
         variables = {"params": jax.tree.map(jnp.zeros_like, heads)}
