@@ -98,7 +98,8 @@ def read_tree(is_a: PathLike, classes: PathLike, deepest_parent: bool = False) -
     if not wanted & (parents | children):
         raise UserError(
             f"None of the classes in {classes} ({some(names, 3) or 'it is empty'}) is in {is_a}, "
-            f"which has {some(sorted(parents | children), 3)}. They must use the same IDs."
+            f"which has {some(sorted(parents | children), 3) or 'no pairs'}. "
+            "They must use the same IDs."
         )
     if len(wanted & (parents - children)) > len(wanted & (children - parents)):
         raise UserError(
