@@ -118,7 +118,7 @@ def one_turn(name: str, flags: argparse.Namespace, folder: Path) -> dict[str, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=[*WORK], help=", ".join(WORK))
-    parser.add_argument("--peer_python", required=True, help="with torchvision, keras and jax")
+    parser.add_argument("--peer_python", required=True, help="with torchvision, keras, jax, scipy")
     parser.add_argument("--precision", default="bfloat16" if ON_GPU else "float32")
     parser.add_argument("--turns", type=int, default=3)
     flags = parser.parse_args()
