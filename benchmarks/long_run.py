@@ -1,17 +1,27 @@
-"""Peak memory of `quickstart`, and of ten times its epochs, with a checkpoint every second."""
+"""Peak memory of a run, and of ten times its length, with frequent checkpoints."""
 
 import tempfile
+from pathlib import Path
 
-from generated import measure
+from generated import generate, measure
 
 from rootleaf.configs import quickstart
 
 EPOCHS = quickstart.get_config().epochs
 
-# The first run only fills the caches, since compiling would set the peak.
-for residence, times in ("device", 1), ("device", 1), ("device", 10), ("stream", 1), ("stream", 10):
-    with tempfile.TemporaryDirectory() as run:
-        fields = f"epochs={times * EPOCHS} residence={residence} checkpoint_every_seconds=1"
-        flags = [f"--config.{field}" for field in (*fields.split(), "report=false")]
-        seconds, peak = measure("train", "--config=quickstart", f"--workdir={run}", *flags)
-    print(f"{residence}, {times * EPOCHS} epochs: {seconds:.0f} s, {peak:.3f} GB")
+
+def compare(recipe: str, length: str, usual: int, fields: str, *data: str) -> None:
+    peaks = []
+    for times in 1, 1, 10:  # the first only fills the caches, since compiling would set the peak
+        flags = [f"--config.{f}" for f in f"{length}={times * usual} report=false {fields}".split()]
+        with tempfile.TemporaryDirectory() as run:
+            _, peak = measure("train", f"--config={recipe}", f"--workdir={run}", *data, *flags)
+        peaks.append(peak)
+    print(f"{recipe}, {fields}: {length}={usual} {peaks[1]:.2f} GB; ten times {peaks[2]:.2f} GB")
+
+
+for residence in "device", "stream":
+    compare("quickstart", "epochs", EPOCHS, f"residence={residence} checkpoint_every_seconds=1")
+with tempfile.TemporaryDirectory() as folder:
+    images = generate(Path(folder) / "images", "abcdefghij", 100)
+    compare("resnet56", "max_steps", 30, "checkpoint_every_seconds=5", f"--data={images}")

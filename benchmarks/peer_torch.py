@@ -1,9 +1,9 @@
 """The papers' networks in tuned PyTorch: peer_torch.py WORK BATCH STEPS PRECISION [plain]
 
-It prints images per second, GFLOP per image, and the GFLOP/s of a large matrix product.
+It prints images per second, GFLOP per image, and the GFLOP/s of the fastest large matrix product.
 Tuned is channels-last with a fused optimiser; on a GPU it is also compiled, in one CUDA graph.
 (On a CPU, compiling is slower.) Plain is float32, with every default.
- Batches wait on the device, unaugmented, which favours the peer.
+Batches wait on the device, unaugmented, which favours the peer.
 """
 
 import itertools
@@ -112,6 +112,15 @@ def in_one_graph(work: Callable[[], None]) -> Callable[[], None]:
     return graph.replay
 
 
+def peak_flops(dtype: torch.dtype) -> float:
+    """One product, also as a 1x1 convolution: on AMD's CPUs, oneDNN is far faster than MKL."""
+    size = 8192 if DEVICE == "cuda" else 2048
+    matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    images, kernel = matrix.view(-1, 8, 8, size).permute(0, 3, 1, 2), matrix[..., None, None]
+    forms = lambda: matrix @ matrix, lambda: nn.functional.conv2d(images, kernel)
+    return 2 * size**3 / min(seconds_each(form, 1) for form in forms * 3)
+
+
 def main(name: str, batch: int, steps: int, dtype: torch.dtype, tuned: bool) -> None:
     torch.backends.cudnn.benchmark = True
     (build, side), trains, captured = NETWORKS[name], name != "predict", tuned and DEVICE == "cuda"
@@ -143,10 +152,7 @@ def main(name: str, batch: int, steps: int, dtype: torch.dtype, tuned: bool) -> 
             optimiser.step()
 
     rate = batch / seconds_each(in_one_graph(step) if captured else step, steps)
-    size = 8192 if DEVICE == "cuda" else 2048
-    matrix = torch.randn(size, size, dtype=dtype, device=DEVICE)
-    peak = 2 * size**3 / min(seconds_each(lambda: matrix @ matrix, 1) for _ in range(3))
-    print(rate, counter.get_total_flops() / 2e9, peak / 1e9)
+    print(rate, counter.get_total_flops() / 2e9, peak_flops(dtype) / 1e9)
 
 
 if __name__ == "__main__":

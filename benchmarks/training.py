@@ -22,10 +22,10 @@ from generated import generate, measure
 WORK = {
     "simple_cnn_table2": (32, 250),
     "resnet20": (32, 125),
-    "resnet164": (32, 10),
-    "resvgg16": (16, 3),
-    "resnet50": (16, 5),
-    "leaf": (64, 3),
+    "resnet164": (32, 20),
+    "resvgg16": (16, 5),
+    "resnet50": (16, 20),
+    "leaf": (64, 5),
     "predict": (8, 10),
 }
 WITH_KERAS = ("simple_cnn_table2", "resnet20")
@@ -105,7 +105,7 @@ def one_turn(name: str, flags: argparse.Namespace, folder: Path) -> dict[str, fl
     def peer(script: str, *words: object) -> list[float]:
         return numbers(flags.peer_python, Path(__file__).with_name(script), name, *words)
 
-    words = batch, steps - steps * 2 // 5, precision
+    words = batch, steps * 2 // 5, precision
     torch, gflop, peak = peer("peer_torch.py", *words)
     turn = {"ours": ours, "PyTorch": torch, "limit": peak / gflop}
     if ON_GPU:
@@ -126,7 +126,7 @@ def main() -> None:
         for name in flags.work:
             turns = [one_turn(name, flags, Path(folder)) for _ in range(flags.turns)]
             medians = {who: statistics.median(turn[who] for turn in turns) for who in turns[0]}
-            ours = medians.pop("ours")
+            ours, medians["limit"] = medians.pop("ours"), max(turn["limit"] for turn in turns)
             ratios = (f"{who} {rate:,.1f} ({ours / rate:.2f}x)" for who, rate in medians.items())
             each = ", ".join(f"{turn['ours'] / turn['PyTorch']:.2f}" for turn in turns)
             print(f"{name}: {ours:,.1f} images/s; {'; '.join(ratios)}; by turn {each}", flush=True)

@@ -21,10 +21,10 @@ def train(arguments: Namespace) -> None:
     from rootleaf.api.training import train_config, train_seeds
     from rootleaf.reports.comparison import comparison_table, gather
     from rootleaf.reports.tables import evaluation_table
-    from rootleaf.training import hosts, memory
+    from rootleaf.training import heap, hosts
 
     if not config.memory_limit_gb:
-        memory.keep_freed()
+        heap.own()
     if arguments.coordinator:
         hosts.connect(arguments.coordinator, *arguments.process)
     run = name, config, arguments.data, arguments.workdir, arguments.part

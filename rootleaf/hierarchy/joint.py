@@ -13,7 +13,7 @@ from rootleaf.errors import UserError
 from rootleaf.hierarchy.search import Leaves, Search
 from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.nets.classifier import Classifier, Variables
-from rootleaf.training import devices, memory
+from rootleaf.training import devices, heap
 from rootleaf.training.evaluation import LogProbabilities, logits_of
 from rootleaf.training.networks import leaf_network, parameter_count
 from rootleaf.training.run_folder import Record, RunFolder
@@ -42,7 +42,7 @@ class RootAndLeaves:
         self._run_root = LogProbabilities(self._root, batch_size)
         self._run_leaf = LogProbabilities(self._leaf, batch_size)
         self.variables = devices.replicate(folder.checkpoints.restore_model())
-        memory.release()
+        heap.release()
 
         self._is_limited = memory_limit_gb is not None
         free = psutil.virtual_memory().available / 2 + psutil.Process().memory_info().rss
@@ -74,7 +74,7 @@ class RootAndLeaves:
     def _loaded_leaf(self) -> Callable[[int], Variables]:
         """Keep as many leaves as fit. One more is in memory, twice, while it is being loaded."""
         if devices.on_cpu():
-            memory.release()
+            heap.release()
             taken = psutil.Process().memory_info().rss + _WORKING_BYTES
             room = (self._limit * (1 - _SLAB_SHARE) - taken) / devices.count()
         else:
@@ -91,7 +91,7 @@ class RootAndLeaves:
         @functools.lru_cache(max(kept, 0))
         def load(group: int) -> Variables:
             if evicts:
-                memory.release()
+                heap.release()
             return jax.block_until_ready(devices.replicate(self.read_leaf(group)))
 
         return load

@@ -16,7 +16,7 @@ from rootleaf.errors import UserError
 from rootleaf.input_pipeline.batching import Feed
 from rootleaf.input_pipeline.listing import TEST, VALIDATION
 from rootleaf.nets.classifier import Variables, without_heads
-from rootleaf.training import devices, hosts, memory
+from rootleaf.training import devices, heap, hosts, memory
 from rootleaf.training.dispatching import Training
 from rootleaf.training.evaluation import Evaluation, Evaluator
 from rootleaf.training.loop import Loop
@@ -171,7 +171,7 @@ class Fitting:
             state, _ = learner.run_steps(
                 state, task.orders._replace(steps=np.int32(0)), next(feed.blocks(0, range(1)))
             )
-            memory.release()
+            heap.release()
         log = MetricsLog(
             self._folder.metrics,
             self._folder.curves,

@@ -13,7 +13,7 @@ import numpy as np
 from rootleaf import console
 from rootleaf.errors import Interrupted
 from rootleaf.input_pipeline.batching import Block, Feed
-from rootleaf.training import hosts
+from rootleaf.training import heap, hosts
 from rootleaf.training.dispatching import Dispatch, Training
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.metrics_log import MetricsLog, Tally
@@ -44,6 +44,7 @@ class Loop:
             steps, history = self._pending.popleft()
             point = log.next_point(log.tally.step)
             log.add(jax.device_get(history), steps)
+            heap.tend()
             now = time.perf_counter()
             paced = int(steps * _DISPATCH_SECONDS / (now - self._settled_at))
             self._dispatch_steps = min(max(paced, 1), 4 * self._dispatch_steps, layout.block_steps)

@@ -1,10 +1,8 @@
 """Fitting a step into `memory_limit_gb`, judged by what the compiler says each form needs."""
 
 import bisect
-import ctypes
 import dataclasses
 import functools
-import platform
 from collections.abc import Callable
 
 import jax
@@ -12,13 +10,12 @@ import psutil
 
 from rootleaf import console
 from rootleaf.errors import UserError
-from rootleaf.training import devices, hosts
+from rootleaf.training import devices, heap, hosts
 from rootleaf.training.step import Learner
 
 # On a CPU the limit is for the whole process, which also holds the compiler's leavings, the
 # convolution library's scratch space, data in flight and a checkpoint being written.
 _CPU_OVERHEAD_BYTES = 550_000_000
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 
 
 def divided(learner: Learner, micro_batches: int, remat: bool = False) -> Learner:
@@ -43,26 +40,9 @@ def _forms(learner: Learner, has_batch_norm: bool) -> list[tuple[int, bool]]:
     return [(1, False), *((n, True) for n in usable)]
 
 
-def release() -> None:
-    """Return freed memory to the system. glibc holds on to some 400 MB after a compilation."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def keep_freed() -> None:
-    """Have glibc reuse freed memory, for the rest of the process. Call it before JAX starts.
-
-    Otherwise each dispatch maps its scratch space afresh, and the page faults take a fifth of a
-    large network's step on a CPU.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for setting, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
-            ctypes.CDLL(None).mallopt(setting, value)
-
-
 def _process_bytes() -> int:
     jax.clear_caches()
-    release()
+    heap.release()
     return psutil.Process().memory_info().rss
 
 
