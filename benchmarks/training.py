@@ -25,7 +25,7 @@ WORK = {
     "resnet164": (32, 20),
     "resvgg16": (16, 5),
     "resnet50": (16, 20),
-    "leaf": (64, 5),
+    "leaf": (64, 20),
     "predict": (8, 10),
 }
 WITH_KERAS = ("simple_cnn_table2", "resnet20")
