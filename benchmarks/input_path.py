@@ -20,10 +20,10 @@ def measure(data: str) -> dict[str, float]:
     import jax
     import psutil
 
-    from rootleaf.configs._loading import load_recipe
     from rootleaf.input_pipeline.batching import Feed, Layout
     from rootleaf.input_pipeline.dataset import load_dataset
-    from rootleaf.training import devices
+    from rootleaf.runtime import devices
+    from rootleaf.settings.loading import load_recipe
 
     settings = {"image_size": SIZE, "split.validation_fraction": 0}
     _, config = load_recipe("finetune", settings)

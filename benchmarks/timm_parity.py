@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from rootleaf import nets
-from rootleaf.inference.pretrained import import_weights
 from rootleaf.input_pipeline.decoding import Decoder
+from rootleaf.methods.finetune.pretrained import import_weights
 from rootleaf.training.evaluation import logits_of
 
 NAMES = ("timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k", "timm/vgg16.tv_in1k")

@@ -9,16 +9,16 @@ from ml_collections import ConfigDict
 
 from rootleaf import console
 from rootleaf.api.training import train_config
-from rootleaf.configs._checks import check_config
-from rootleaf.configs._loading import load_recipe
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
-from rootleaf.hierarchy.training import ROOT, folder_of, last_steps_of
 from rootleaf.input_pipeline.dataset import Dataset, load_dataset
+from rootleaf.methods.hierarchy.training import ROOT, folder_of, last_steps_of
 from rootleaf.reports.tables import table
-from rootleaf.training import devices
-from rootleaf.training.networks import check_networks, leaf_network, main_network
-from rootleaf.training.run_folder import RunFolder
+from rootleaf.runs.run_folder import RunFolder
+from rootleaf.runtime import devices
+from rootleaf.settings.checks import check_config
+from rootleaf.settings.loading import load_recipe
+from rootleaf.settings.networks import check_networks, leaf_network, main_network
 from rootleaf.training.task import Task
 from rootleaf.training.timing import seconds_per_step
 
@@ -148,7 +148,7 @@ class Reproduction:
     def run(self) -> str:
         rows = [["", "measure", "ours", "paper"]]
         if self._paper.baselines:
-            from rootleaf.baselines.running import run_baselines
+            from rootleaf.methods.baselines.running import run_baselines
 
             methods = [*self._paper.baselines]
             for name, score in run_baselines(

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from rootleaf.cli.main import main
-from rootleaf.configs._loading import load_recipe
 from rootleaf.input_pipeline.dataset import load_dataset
-from rootleaf.training.run_folder import RunFolder
+from rootleaf.runs.run_folder import RunFolder
+from rootleaf.settings.loading import load_recipe
 
 COLOURS = {"=1+1": (200, 40, 40), "berry": (40, 60, 180), "lime": (90, 200, 60)}
 CLASSES = sorted(COLOURS)

@@ -7,13 +7,13 @@ from rootleaf import console
 from rootleaf.api import outcomes
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
-from rootleaf.hierarchy.joint import RootAndLeaves
-from rootleaf.hierarchy.scoring import score_hierarchy
+from rootleaf.inference.root_and_leaves import RootAndLeaves
 from rootleaf.input_pipeline.dataset import Dataset, Scoring, load_dataset
 from rootleaf.input_pipeline.listing import TEST, TRAIN, VALIDATION, split_named
-from rootleaf.training import devices
+from rootleaf.methods.hierarchy.scoring import score_hierarchy
+from rootleaf.runs.run_folder import RunFolder
+from rootleaf.runtime import devices
 from rootleaf.training.evaluation import Evaluation, Evaluator
-from rootleaf.training.run_folder import RunFolder
 
 
 def evaluate(

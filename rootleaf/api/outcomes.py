@@ -8,8 +8,8 @@ from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
+from rootleaf.runs.run_folder import RunFolder
 from rootleaf.training.evaluation import Evaluation
-from rootleaf.training.run_folder import RunFolder
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 

@@ -12,28 +12,29 @@ from ml_collections import ConfigDict
 
 from rootleaf import console
 from rootleaf.api import outcomes
-from rootleaf.configs._checks import check_config
-from rootleaf.configs._loading import load_recipe
 from rootleaf.errors import UserError, some
 from rootleaf.files import PathLike
-from rootleaf.hierarchy.joint import RootAndLeaves
-from rootleaf.hierarchy.scoring import score_hierarchy
-from rootleaf.hierarchy.training import HierarchyTraining, Part, parse_part
-from rootleaf.inference.starting_point import parent_run, resolve_start
+from rootleaf.inference.root_and_leaves import RootAndLeaves
 from rootleaf.input_pipeline.dataset import Dataset, load_dataset
 from rootleaf.input_pipeline.groups import Grouping
 from rootleaf.input_pipeline.listing import TEST, TRAIN, VALIDATION
-from rootleaf.input_pipeline.sources import absolute_source, check_exists
+from rootleaf.input_pipeline.sources.choice import absolute_source, check_exists
+from rootleaf.methods.crbm.stack import Pretraining
+from rootleaf.methods.crbm.targets import targets_of
+from rootleaf.methods.finetune.starting_point import parent_run, resolve_start
+from rootleaf.methods.hierarchy.scoring import score_hierarchy
+from rootleaf.methods.hierarchy.training import HierarchyTraining, Part, parse_part
 from rootleaf.nets.classifier import Variables
-from rootleaf.pretrain.stack import Pretraining
-from rootleaf.pretrain.targets import targets_of
-from rootleaf.training import devices, dispatching, hosts
+from rootleaf.runs.model_folder import ModelFolder
+from rootleaf.runs.run_folder import Record, RunFolder, settings_of
+from rootleaf.runtime import devices, hosts
+from rootleaf.settings.checks import check_config
+from rootleaf.settings.loading import load_recipe
+from rootleaf.settings.networks import check_networks, main_network, parameter_count
+from rootleaf.training import dispatching
 from rootleaf.training.dispatching import Training
 from rootleaf.training.evaluation import Evaluation
 from rootleaf.training.fitting import Fitting
-from rootleaf.training.model_folder import ModelFolder
-from rootleaf.training.networks import check_networks, main_network, parameter_count
-from rootleaf.training.run_folder import Record, RunFolder, settings_of
 from rootleaf.training.task import Task, last_steps
 
 _MEMORY_REMEDY = (

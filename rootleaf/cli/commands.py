@@ -10,7 +10,7 @@ from rootleaf.files import check_output, write_csv, write_json, write_rows
 
 
 def train(arguments: Namespace) -> None:
-    from rootleaf.configs._loading import load_recipe
+    from rootleaf.settings.loading import load_recipe
 
     name, config = load_recipe(arguments.config, arguments.overrides)  # typos come before JAX
     if arguments.seeds and "seed" in arguments.overrides:
@@ -21,10 +21,10 @@ def train(arguments: Namespace) -> None:
     from rootleaf.api.training import train_config, train_seeds
     from rootleaf.reports.comparison import comparison_table, gather
     from rootleaf.reports.tables import evaluation_table
-    from rootleaf.training import heap, hosts
+    from rootleaf.runtime import hosts, memory
 
     if not config.memory_limit_gb:
-        heap.own()
+        memory.own()
     if arguments.coordinator:
         hosts.connect(arguments.coordinator, *arguments.process)
     run = name, config, arguments.data, arguments.workdir, arguments.part
@@ -45,11 +45,11 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    from rootleaf.configs._checks import check_config
-    from rootleaf.configs._loading import load_recipe
     from rootleaf.configs.base import PRETRAINED_IMAGE_SIZE
     from rootleaf.input_pipeline.dataset import load_dataset
     from rootleaf.reports import inspection
+    from rootleaf.settings.checks import check_config
+    from rootleaf.settings.loading import load_recipe
 
     output = arguments.output and check_output(arguments.output, ".json")
     sheet = arguments.sheet and check_output(arguments.sheet, ".png", ".jpg", ".jpeg")
@@ -114,7 +114,7 @@ def compare(arguments: Namespace) -> None:
 
 
 def baselines(arguments: Namespace) -> None:
-    from rootleaf.baselines.running import baselines_table, run_baselines
+    from rootleaf.methods.baselines.running import baselines_table, run_baselines
 
     methods = arguments.methods and arguments.methods.replace(",", " ").lower().split()
     scores = run_baselines(arguments.data, arguments.workdir, methods, arguments.image_size)
@@ -133,8 +133,8 @@ def reproduce(arguments: Namespace) -> None:
 
 
 def taxonomy(arguments: Namespace) -> None:
-    from rootleaf.hierarchy.taxonomy import HEADER, check_unedited, group_rows
-    from rootleaf.hierarchy.tree_files import read_names, read_tree
+    from rootleaf.methods.hierarchy.taxonomy import HEADER, check_unedited, group_rows
+    from rootleaf.methods.hierarchy.tree_files import read_names, read_tree
     from rootleaf.reports.tables import groups_table
 
     output = arguments.output and check_output(arguments.output, ".csv")

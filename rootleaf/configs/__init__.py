@@ -1,1 +1,1 @@
-"""Recipes. Each file here without a leading underscore is one, except `base`."""
+"""Recipes. Each file here is one, except `base`."""

@@ -20,6 +20,11 @@ def get_config() -> ConfigDict:
     config.data_hint = ""  # where to get the data, if it cannot be downloaded
     config.levels = placeholder(int)  # 2 reads group/class folders; None: as the groups need
     config.groups = ""  # a class,group CSV, in place of any groups that the data has
+    config.label_pattern = ""  # a regular expression whose group finds the label in a file's name
+    config.image_folder = ""  # where a table's paths start, if not beside the table
+    config.ignore = ""  # files and folders to leave out, as patterns with commas: *_mask.png,raw
+    # Headers of a table's columns. An empty one is found by its usual names.
+    config.columns = ConfigDict(dict.fromkeys(("path", "label", "split", "group", "subject"), ""))
     config.class_weights = "none"
     config.label_smoothing = 0.0
     config.test_views = 1  # of each image, for the finished model: 2 mirrors it, and 6 shifts too

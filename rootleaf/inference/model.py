@@ -11,15 +11,15 @@ from PIL import Image
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
-from rootleaf.hierarchy.joint import RootAndLeaves
-from rootleaf.hierarchy.search import best_columns
 from rootleaf.inference.heat_maps import heat_map
 from rootleaf.inference.one_network import OneNetwork
+from rootleaf.inference.root_and_leaves import RootAndLeaves
+from rootleaf.inference.search import best_columns
 from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.input_pipeline.decoding import Encoded, is_dim
 from rootleaf.input_pipeline.parallel import decode_slabs
-from rootleaf.training import devices
-from rootleaf.training.run_folder import RunFolder
+from rootleaf.runs.run_folder import RunFolder
+from rootleaf.runtime import devices
 
 Picture = PathLike | bytes | np.ndarray | Image.Image
 Result = TypeVar("Result")

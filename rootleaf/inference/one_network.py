@@ -5,12 +5,12 @@ import functools
 import jax
 import numpy as np
 
-from rootleaf.hierarchy.search import best_columns
+from rootleaf.inference.search import best_columns
 from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.nets.classifier import Classifier, Variables
-from rootleaf.training import devices
+from rootleaf.runs.run_folder import Record, RunFolder
+from rootleaf.runtime import devices
 from rootleaf.training.evaluation import LogProbabilities, batch_size_for, logits_of
-from rootleaf.training.run_folder import Record, RunFolder
 
 _SLAB_BATCHES = 8
 

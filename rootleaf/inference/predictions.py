@@ -11,8 +11,8 @@ from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import replacing
 from rootleaf.inference.model import Model, Prediction
-from rootleaf.input_pipeline.manifest_table import mentions_image
-from rootleaf.input_pipeline.walking import walk
+from rootleaf.input_pipeline.sources.walking import walk
+from rootleaf.input_pipeline.tables.table import mentions_image
 
 HEADER = ("path", "rank", "label", "probability", "level")
 

@@ -25,7 +25,7 @@ from rootleaf.input_pipeline.listing import (
     Sample,
     Skipped,
 )
-from rootleaf.input_pipeline.sources import absolute_source, list_source
+from rootleaf.input_pipeline.sources.choice import absolute_source, list_source
 from rootleaf.input_pipeline.splits import assign_splits
 
 Reader = Callable[[np.ndarray], np.ndarray]

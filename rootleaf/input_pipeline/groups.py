@@ -13,8 +13,8 @@ from ml_collections import ConfigDict
 
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
-from rootleaf.input_pipeline.manifest_labels import spellings
-from rootleaf.input_pipeline.pairs import loosely, read_pairs
+from rootleaf.input_pipeline.tables.labels import spellings
+from rootleaf.input_pipeline.tables.pairs import loosely, read_pairs
 
 ANCESTOR_SEPARATOR = " > "
 

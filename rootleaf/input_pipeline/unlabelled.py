@@ -8,11 +8,11 @@ from ml_collections import ConfigDict
 
 from rootleaf import console
 from rootleaf.errors import UserError
-from rootleaf.input_pipeline import cifar
 from rootleaf.input_pipeline.dataset import Dataset, Placed, decode_listing
 from rootleaf.input_pipeline.listing import TRAIN, Listing, Sample
-from rootleaf.input_pipeline.sources import check_exists, list_source
-from rootleaf.input_pipeline.walking import file_stamp, walk
+from rootleaf.input_pipeline.sources import cifar
+from rootleaf.input_pipeline.sources.choice import check_exists, list_source
+from rootleaf.input_pipeline.sources.walking import file_stamp, walk
 
 
 def _list(source: str) -> Listing:

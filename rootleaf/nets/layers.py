@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rootleaf.nets.convolution import convolve
+from rootleaf.nets.cpu.convolution import convolve
 from rootleaf.nets.initializers import glorot_uniform
 
 

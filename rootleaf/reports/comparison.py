@@ -13,7 +13,7 @@ import numpy as np
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
 from rootleaf.reports.tables import table
-from rootleaf.training.run_folder import RunFolder, settings_of
+from rootleaf.runs.run_folder import RunFolder, settings_of
 
 
 @dataclasses.dataclass

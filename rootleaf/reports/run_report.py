@@ -6,19 +6,19 @@ import jax
 import numpy as np
 from PIL import Image
 
-from rootleaf.configs._loading import flatten
 from rootleaf.inference.model import Model
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.groups import Taxonomy
+from rootleaf.methods.crbm.pictures import draw_filters
 from rootleaf.nets.classifier import Variables
-from rootleaf.pretrain.pictures import draw_filters
 from rootleaf.reports import curves
 from rootleaf.reports.confusion import calibration, confusion
 from rootleaf.reports.pages import data_uri, picture_uri, write_page
 from rootleaf.reports.plots import COLOURS, Line, chart, series
+from rootleaf.runs.model_folder import ModelFolder
+from rootleaf.runs.run_folder import RunFolder
+from rootleaf.settings.loading import flatten
 from rootleaf.training.evaluation import Answers, Evaluation
-from rootleaf.training.model_folder import ModelFolder
-from rootleaf.training.run_folder import RunFolder
 
 _MISTAKES, _SAMPLES = 12, 8
 _THUMBNAIL_SIDE = 192

@@ -15,7 +15,7 @@ from rootleaf import console
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.scaling import scale
 from rootleaf.nets.classifier import Classifier, Variables
-from rootleaf.training import devices, hosts
+from rootleaf.runtime import devices, hosts
 
 
 def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:

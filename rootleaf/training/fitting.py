@@ -16,12 +16,13 @@ from rootleaf.errors import UserError
 from rootleaf.input_pipeline.batching import Feed
 from rootleaf.input_pipeline.listing import TEST, VALIDATION
 from rootleaf.nets.classifier import Variables, without_heads
-from rootleaf.training import devices, heap, hosts, memory
+from rootleaf.runs.metrics_log import MetricsLog, Tally
+from rootleaf.runs.model_folder import ModelFolder
+from rootleaf.runtime import devices, hosts, memory
+from rootleaf.training import memory_limit
 from rootleaf.training.dispatching import Training
 from rootleaf.training.evaluation import Evaluation, Evaluator
 from rootleaf.training.loop import Loop
-from rootleaf.training.metrics_log import MetricsLog, Tally
-from rootleaf.training.model_folder import ModelFolder
 from rootleaf.training.step import State
 from rootleaf.training.task import Task
 
@@ -56,12 +57,12 @@ def _plan_memory(task: Task, parts: int | None, resident: bool) -> None:
     learner, scored_together = task.learner, None
     if config.memory_limit_gb:
         data_bytes = task.data_bytes * resident
-        learner = memory.fit_to_limit(
+        learner = memory_limit.fit_to_limit(
             learner, task.argument_shapes, has_batch_norm, parts, data_bytes
         )
         scored_together = config.batch_size // learner.layout.micro_batches
     elif fixed and fixed > 1:
-        learner = memory.divided(learner, fixed)
+        learner = memory_limit.divided(learner, fixed)
     if has_batch_norm and learner.layout.micro_batches > 1:
         console.warn(
             f"BatchNorm sees {config.batch_size // learner.layout.micro_batches} images at a time, "
@@ -171,7 +172,7 @@ class Fitting:
             state, _ = learner.run_steps(
                 state, task.orders._replace(steps=np.int32(0)), next(feed.blocks(0, range(1)))
             )
-            heap.release()
+            memory.release()
         log = MetricsLog(
             self._folder.metrics,
             self._folder.curves,

@@ -13,11 +13,11 @@ import numpy as np
 from rootleaf import console
 from rootleaf.errors import Interrupted
 from rootleaf.input_pipeline.batching import Block, Feed
-from rootleaf.training import heap, hosts
+from rootleaf.runs.metrics_log import MetricsLog, Tally
+from rootleaf.runtime import hosts, memory
+from rootleaf.runtime.signals import Abandoned, Signals, deferred_signals
 from rootleaf.training.dispatching import Dispatch, Training
 from rootleaf.training.evaluation import Evaluation
-from rootleaf.training.metrics_log import MetricsLog, Tally
-from rootleaf.training.signals import Abandoned, Signals, deferred_signals
 from rootleaf.training.step import History, Learner, Orders, State
 
 _DISPATCH_SECONDS = 1.0  # long enough to hide a dispatch, short enough to answer Ctrl-C
@@ -44,7 +44,7 @@ class Loop:
             steps, history = self._pending.popleft()
             point = log.next_point(log.tally.step)
             log.add(jax.device_get(history), steps)
-            heap.tend()
+            memory.tend()
             now = time.perf_counter()
             paced = int(steps * _DISPATCH_SECONDS / (now - self._settled_at))
             self._dispatch_steps = min(max(paced, 1), 4 * self._dispatch_steps, layout.block_steps)

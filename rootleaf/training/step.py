@@ -16,7 +16,7 @@ from rootleaf.input_pipeline.augmentation import Augmentation
 from rootleaf.input_pipeline.batching import Block, Layout
 from rootleaf.input_pipeline.scaling import Scaling, scale
 from rootleaf.nets.classifier import Classifier, Variables
-from rootleaf.training import devices
+from rootleaf.runtime import devices
 from rootleaf.training.optimizer import Pace, constrain, make_optimizer, make_schedule
 
 

@@ -20,10 +20,11 @@ from rootleaf.input_pipeline.scaling import (
     fit_scaling,
     some_scaled,
 )
+from rootleaf.methods.finetune import frozen
 from rootleaf.nets.classifier import Classifier, Precomputed, Variables
-from rootleaf.training import devices, frozen
+from rootleaf.runtime import devices
+from rootleaf.settings.networks import shapes_of
 from rootleaf.training.evaluation import Evaluator, group_numbers
-from rootleaf.training.networks import shapes_of
 from rootleaf.training.optimizer import Pace
 from rootleaf.training.step import Learner, Orders, State
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from rootleaf.input_pipeline.batching import Feed
-from rootleaf.training import devices
+from rootleaf.runtime import devices
 from rootleaf.training.task import Task
 
 _TIMED_SECONDS = 1.0

@@ -1,0 +1,1 @@
+"""Listing what a folder, manifest, archive or tfds data set holds."""

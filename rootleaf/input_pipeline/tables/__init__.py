@@ -1,0 +1,1 @@
+"""Reading the tables that people type and that tools export."""

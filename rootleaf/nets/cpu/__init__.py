@@ -1,0 +1,1 @@
+"""Convolutions in the forms that train fast on a CPU."""

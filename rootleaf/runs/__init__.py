@@ -1,0 +1,1 @@
+"""The run folder: its record, checkpoints and log, and its older formats."""

@@ -1,0 +1,1 @@
+"""The machine: its devices, other hosts, memory and signals."""

@@ -1,0 +1,1 @@
+"""Loading, overriding, checking and resolving a recipe."""
