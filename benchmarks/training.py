@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from generated import generate, measure
 
@@ -36,6 +37,11 @@ def get_config():
     config.hierarchy.kind, config.model, config.pretrain.targets = "flat", config.leaves.model, ""
     return config
 """
+TRAIN = """import sys, rootleaf
+recipe, data, workdir, steps, precision = sys.argv[1:]
+rootleaf.train(recipe, data, workdir, max_steps=int(steps), precision=precision,
+               split={"validation_fraction": 0.0}, report=False)
+"""
 PREDICT = """import sys, time, numpy, rootleaf
 model = rootleaf.load(sys.argv[1])
 images = numpy.random.randint(256, size=(int(sys.argv[2]), 224, 224, 3), dtype="uint8")
@@ -45,9 +51,11 @@ model.probabilities(images)
 print(len(images) / (time.perf_counter() - start))
 """
 
+Turn = dict[str, float]  # images per second, by contender
+
 
 def numbers(*command: object) -> list[float]:
-    return [*map(float, subprocess.check_output([*map(str, command)]).split())]
+    return [float(word) for word in subprocess.check_output([*map(str, command)]).split()]
 
 
 def settings(steps: int, precision: str) -> list[str]:
@@ -55,27 +63,34 @@ def settings(steps: int, precision: str) -> list[str]:
     return [f"--config.{field}" for field in fields.split()]
 
 
-def train(name: str, steps: int, precision: str, folder: Path) -> float:
-    (leaf := folder / "leaf.py").write_text(LEAF)
-    each = 800 if WORK[name][0] == 32 or ON_GPU else 20
-    data, run = generate(folder / f"{each}", "abcdefghij", each), folder / name
-    shutil.rmtree(run, ignore_errors=True)
-    recipe = leaf if name == "leaf" else name
-    measure(
-        "train",
-        f"--config={recipe}",
-        f"--data={data}",
-        f"--workdir={run}",
-        *settings(steps, precision),
-    )
-    points = [*map(json.loads, (run / "metrics.jsonl").read_text().splitlines())]
+def logged_rate(run: Path, steps: int) -> float:
+    points = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     spans = [(a, b) for a, b in itertools.pairwise(points) if a["step"] >= steps * 2 // 5]
     rates = [b["images_per_second"] for _, b in spans]
     return statistics.harmonic_mean(rates, [b["step"] - a["step"] for a, b in spans])
 
 
-def five_seeds(precision: str, folder: Path) -> str:
-    """Whole commands, with their programs already compiled."""
+def train(name: str, steps: int, precision: str, folder: Path, in_python: bool = False) -> Path:
+    """Train in a new process, by the command line or by `rootleaf.train`. Return the run folder."""
+    recipe = name
+    if name == "leaf":
+        recipe = str(folder / "leaf.py")
+        Path(recipe).write_text(LEAF)
+    small_images = WORK[name][0] == 32
+    each = 800 if small_images or steps > WORK[name][1] else 20
+    data, run = generate(folder / f"{each}", "abcdefghij", each), folder / name
+    shutil.rmtree(run, ignore_errors=True)
+    if in_python:
+        command = [sys.executable, "-c", TRAIN, recipe, data, run, str(steps), precision]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    else:
+        where = f"--data={data}", f"--workdir={run}"
+        measure("train", f"--config={recipe}", *where, *settings(steps, precision))
+    return run
+
+
+def five_seeds(precision: str, folder: Path) -> dict[str, float]:
+    """Return the seconds of whole commands, with their programs already compiled."""
 
     def seconds(steps: int, *flags: str) -> float:
         with tempfile.TemporaryDirectory() as run:
@@ -83,55 +98,129 @@ def five_seeds(precision: str, folder: Path) -> str:
             words = "train", "--config=resnet20", "--seeds=0,1,2,3,4", *where, *flags
             return measure(*words, *settings(steps, precision))[0]
 
-    ways = (), ("--together",)
-    for way in ways:
-        seconds(1, *way)
-    in_turn, together = (seconds(20_000 if ON_GPU else 20, *way) for way in ways)
-    return f"five seeds: {together:.0f} s; in turn {in_turn:.0f} s ({in_turn / together:.2f}x)"
+    seconds(1)
+    seconds(1, "--together")
+    return {"in turn": seconds(20_000), "together": seconds(20_000, "--together")}
 
 
-def one_turn(name: str, flags: argparse.Namespace, folder: Path) -> dict[str, float]:
+def batch_and_steps(name: str, flags: argparse.Namespace) -> tuple[int, int]:
     batch, steps = WORK[name]
-    if ON_GPU:
-        batch, steps = 64 if name == "predict" else batch, steps * 20
-    precision = "float32" if name == "predict" else flags.precision
-    if name != "predict":
-        ours = train(name, steps, precision, folder)
-    else:
-        if not (folder / "resnet50").exists():
-            train("resnet50", 3, precision, folder)
-        (ours,) = numbers(sys.executable, "-c", PREDICT, folder / "resnet50", batch * steps)
+    if name == "predict" and ON_GPU:
+        batch = 64
+    return batch, steps * flags.longer
+
+
+def time_ours(name: str, flags: argparse.Namespace, folder: Path) -> Turn:
+    batch, steps = batch_and_steps(name, flags)
+    if name == "predict":
+        run = folder / "resnet50"
+        if not run.exists():
+            train("resnet50", 1, flags.precision, folder)
+        return {"ours": numbers(sys.executable, "-c", PREDICT, run, batch * steps)[0]}
+    turn = {"ours": logged_rate(train(name, steps, flags.precision, folder), steps)}
+    if flags.python:
+        run = train(name, steps, flags.precision, folder, in_python=True)
+        turn["ours in Python"] = logged_rate(run, steps)
+    return turn
+
+
+def peer_precisions(name: str, precision: str, earlier: list[Turn]) -> list[str]:
+    if precision != "auto":
+        return ["float32" if name == "predict" else precision]  # as ours predicts
+    both = ["float32", "bfloat16"]
+    if not earlier:
+        return both
+    # To save time, a precision that was far behind in the first turn is not run again.
+    return [p for p in both if earlier[0][f"PyTorch {p}"] > 0.6 * earlier[0]["PyTorch"]]
+
+
+def time_peers(name: str, flags: argparse.Namespace, earlier: list[Turn]) -> Turn:
+    batch, steps = batch_and_steps(name, flags)
+    steps = steps * 2 // 5
 
     def peer(script: str, *words: object) -> list[float]:
         return numbers(flags.peer_python, Path(__file__).with_name(script), name, *words)
 
-    words = batch, steps * 2 // 5, precision
-    torch, gflop, peak = peer("peer_torch.py", *words)
-    turn = {"ours": ours, "PyTorch": torch, "limit": peak / gflop}
+    turn = {"PyTorch": 0.0}
+    for precision in peer_precisions(name, flags.precision, earlier):
+        rate, gflop_per_image, peak_gflops = peer("peer_torch.py", batch, steps, precision)
+        if flags.precision == "auto":
+            turn[f"PyTorch {precision}"] = rate
+        if rate > turn["PyTorch"]:
+            turn |= {"PyTorch": rate, "limit": peak_gflops / gflop_per_image}
     if ON_GPU:
-        turn["plain PyTorch"] = peer("peer_torch.py", *words, "plain")[0]
-    if name in WITH_KERAS and precision == "float32":
-        turn["Keras"] = peer("peer_keras.py", words[1])[0]
+        turn["plain PyTorch"] = peer("peer_torch.py", batch, steps, "float32", "plain")[0]
+    if name in WITH_KERAS and flags.precision == "float32" and not flags.no_keras:
+        turn["Keras"] = peer("peer_keras.py", steps)[0]
     return turn
 
 
-def main() -> None:
+def summarise(turns: list[Turn]) -> Turn:
+    """Return each contender's median, and the highest limit."""
+    summary = {}
+    for who in turns[0]:
+        rates = [turn[who] for turn in turns if who in turn]
+        summary[who] = max(rates) if who == "limit" else statistics.median(rates)
+    return summary
+
+
+def describe(name: str, turns: list[Turn]) -> str:
+    others = summarise(turns)
+    ours = others.pop("ours")
+    parts = [f"{name}: {ours:,.1f} images/s"]
+    parts += [f"{who} {rate:,.1f} ({ours / rate:.2f}x)" for who, rate in others.items()]
+    if "PyTorch" in others:
+        parts.append("by turn " + ", ".join(f"{t['ours'] / t['PyTorch']:.2f}" for t in turns))
+    return "; ".join(parts)
+
+
+def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", nargs="*", default=[*WORK], help=", ".join(WORK))
-    parser.add_argument("--peer_python", required=True, help="with torchvision, keras, jax, scipy")
-    parser.add_argument("--precision", default="bfloat16" if ON_GPU else "float32")
-    parser.add_argument("--turns", type=int, default=3)
+    add = parser.add_argument
+    add("work", nargs="*", default=[*WORK], help=", ".join(WORK))
+    add("--peer_python", help="with torchvision, and for Keras with keras, jax and scipy")
+    add(
+        "--precision",
+        choices=("float32", "bfloat16", "auto"),
+        default="bfloat16" if ON_GPU else "float32",
+        help="auto is our default, beside the faster of PyTorch's two",
+    )
+    add("--turns", type=int, default=3)
+    add("--longer", type=int, default=20 if ON_GPU else 1, help="times as many steps as on a CPU")
+    add("--python", action="store_true", help="also train through rootleaf.train")
+    add("--no_keras", action="store_true")
+    add("--no_seeds", action="store_true", help="on a GPU, do not time five seeds together")
+    add("--output", type=Path, help="a JSON file for the figures, rewritten after each turn")
     flags = parser.parse_args()
+    if unknown := set(flags.work) - set(WORK):
+        parser.error(f"there is no work called {', '.join(sorted(unknown))}")
+    return flags
+
+
+def main() -> None:
+    flags = parse_flags()
+    figures: dict[str, Any] = {"precision": flags.precision, "images_per_second": {}}
+
+    def save() -> None:
+        if flags.output:
+            flags.output.write_text(json.dumps(figures, indent=1) + "\n")
+
+    save()
     with tempfile.TemporaryDirectory() as folder:
         for name in flags.work:
-            turns = [one_turn(name, flags, Path(folder)) for _ in range(flags.turns)]
-            medians = {who: statistics.median(turn[who] for turn in turns) for who in turns[0]}
-            ours, medians["limit"] = medians.pop("ours"), max(turn["limit"] for turn in turns)
-            ratios = (f"{who} {rate:,.1f} ({ours / rate:.2f}x)" for who, rate in medians.items())
-            each = ", ".join(f"{turn['ours'] / turn['PyTorch']:.2f}" for turn in turns)
-            print(f"{name}: {ours:,.1f} images/s; {'; '.join(ratios)}; by turn {each}", flush=True)
-        if ON_GPU and "resnet20" in flags.work:
-            print(five_seeds(flags.precision, Path(folder)))
+            turns: list[Turn] = []
+            for _ in range(flags.turns):
+                turn = time_ours(name, flags, Path(folder))
+                if flags.peer_python:
+                    turn |= time_peers(name, flags, turns)
+                turns.append(turn)
+                figures["images_per_second"][name] = {"summary": summarise(turns), "turns": turns}
+                save()
+            print(describe(name, turns), flush=True)
+        if ON_GPU and "resnet20" in flags.work and not flags.no_seeds:
+            seconds = figures["five_seeds_seconds"] = five_seeds(flags.precision, Path(folder))
+            save()
+            print("five seeds: {together:.0f} s; in turn {in turn:.0f} s".format_map(seconds))
 
 
 if __name__ == "__main__":
