@@ -1,13 +1,31 @@
-"""Random access to TFRecord files, which is how tfds prepares data sets by default.
+"""TFRecord files, tfds's default format, written and read at random without TensorFlow.
 
 TensorFlow reads them only from the start. A record is an 8-byte length, a 4-byte checksum, the
 data and another checksum, so one pass over the lengths finds them all.
 """
 
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
+import google_crc32c
+
 from rootleaf.errors import UserError
+
+_REMEDY = "Delete its folder, and tfds makes it again."
+
+
+def _checksum(content: bytes) -> bytes:
+    """The format stores a CRC-32C, rotated and offset."""
+    crc = google_crc32c.value(content)
+    return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
+def write_tfrecords(path: Path, records: Iterable[bytes]) -> None:
+    with path.open("wb") as file:
+        for record in records:
+            length = len(record).to_bytes(8, "little")
+            file.writelines([length, _checksum(length), record, _checksum(record)])
 
 
 class TfRecords:
@@ -22,16 +40,22 @@ class TfRecords:
                     self._places.append((path, position + 12, length))
                     position += length + 16
             if position != size:
-                raise UserError(f"{path} is truncated. Delete its folder, and tfds makes it again.")
+                raise UserError(f"{path} is truncated. {_REMEDY}")
 
     def __len__(self) -> int:
         return len(self._places)
 
     def __getitem__(self, index: int) -> bytes:
-        path, start, length = self._places[index]
-        with path.open("rb") as file:
-            file.seek(start)
-            return file.read(length)
+        return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[bytes]:
-        return [self[index] for index in indices]
+        records = []
+        places = [self._places[index] for index in indices]
+        for path, in_file in itertools.groupby(places, key=lambda place: place[0]):
+            with path.open("rb") as file:
+                for _, start, length in in_file:
+                    file.seek(start)
+                    records.append(file.read(length))
+                    if file.read(4) != _checksum(records[-1]):
+                        raise UserError(f"{path} is damaged. {_REMEDY}")
+        return records
