@@ -1,13 +1,15 @@
 """A run as one portable file, checked against the checkpoint before it is kept."""
 
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.export  # JAX 0.7 does not import it by itself
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image
@@ -25,8 +27,23 @@ _LARGEST_BYTES = 2_000_000_000  # in Protocol Buffers and FlatBuffers alike
 Exported = Callable[[np.ndarray], np.ndarray]
 
 
-def _signature() -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, height, width, 3"), jnp.uint8)
+def _signature(*constraints: str) -> jax.ShapeDtypeStruct:
+    shape = jax.export.symbolic_shape("batch, height, width, 3", constraints=constraints)
+    return jax.ShapeDtypeStruct(shape, jnp.uint8)
+
+
+@contextlib.contextmanager
+def _explaining_tracing() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError, OSError):
+        raise
+    except Exception as error:  # JAX raises several kinds, which differ between its versions
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            "An export takes any batch size, but the network cannot be traced with a symbolic "
+            f"one: {cause}"
+        ) from error
 
 
 class _Portion(NamedTuple):
@@ -86,10 +103,19 @@ def _write_onnx(model: _Portion, path: Path) -> Exported:
     except ImportError as error:
         raise UserError("ONNX export needs more packages: pip install onnx onnxruntime") from error
 
-    graph = to_onnx(jax.make_jaxpr(model.probabilities)(_signature()), "images", "probabilities")
+    # JAX 0.7 pads by reflection only if it knows that every axis is longer than 1. The bound is
+    # not written to the file, and `export` checks a batch of one.
+    with _explaining_tracing():
+        jaxpr = jax.make_jaxpr(model.probabilities)(_signature("batch >= 2"))
+    graph = to_onnx(jaxpr, "images", "probabilities")
     onnx.helper.set_model_props(graph, model.description)
     path.write_bytes(graph.SerializeToString())
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    try:
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no common class
+        raise UserError(
+            f"onnxruntime cannot run this network: {error}\nTry --format=stablehlo."
+        ) from error
     return lambda images: session.run(None, {"images": images})[0]
 
 
@@ -102,13 +128,46 @@ def _write_stablehlo(model: _Portion, path: Path) -> Exported:
         texts = {name: as_bytes(text) for name, text in model.description.items()}
         return {"probabilities": model.probabilities(images), **texts}
 
-    exported = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))(_signature())
+    exporter = jax.export.export(jax.jit(program), platforms=("cpu", "cuda", "tpu"))
+    with _explaining_tracing():
+        exported = exporter(_signature())
     path.write_bytes(exported.serialize())
     call = jax.export.deserialize(bytearray(path.read_bytes())).call
     return lambda images: np.asarray(call(images)["probabilities"])
 
 
 _WRITERS = {"onnx": _write_onnx, "stablehlo": _write_stablehlo}
+
+
+def _choose_format(output: PathLike, format: str | None) -> str:
+    suffix = Path(output).suffix.lower().removeprefix(".")
+    if not format:
+        if suffix and suffix not in _WRITERS:
+            raise UserError(
+                f"There is no .{suffix} export. End the name in .onnx or .stablehlo, or give "
+                "--format to write one of those under this name."
+            )
+        return suffix or "onnx"
+    if format not in _WRITERS:
+        raise UserError(f"The format is {format!r}, but must be {' or '.join(_WRITERS)}.")
+    if suffix in _WRITERS and suffix != format:
+        raise UserError(f"The format is {format}, so the name {output} must not end in .{suffix}.")
+    return format
+
+
+def _is_our_export(path: Path) -> bool:
+    with path.open("rb") as file:
+        # ONNX begins with two bytes of version, then the tag, length and text of the producer.
+        if file.read(12)[2:] == b"\x12\x08rootleaf":
+            return True
+    if path.stat().st_size > 2**31:
+        return False
+    try:
+        exported = jax.export.deserialize(bytearray(path.read_bytes()))
+        outputs = jax.tree.unflatten(exported.out_tree, exported.out_avals)
+        return {"probabilities", "classes", "preprocessing"} <= set(outputs)
+    except Exception:  # FlatBuffers raises many kinds on a file of another format
+        return False
 
 
 def _probe_images(count: int, height: int, width: int) -> np.ndarray:
@@ -129,13 +188,11 @@ def export(
 
     `level="group"` writes a hierarchy's root alone, and `group` one of its leaves.
     """
-    named = Path(output).suffix.lower().removeprefix(".")
-    format = format or (named if named in _WRITERS else "onnx")
-    if named in _WRITERS and named != format:
-        raise UserError(f"The format is {format}, so the name {output} must not end in .{named}.")
-    if format not in _WRITERS:
-        raise UserError(f"The format is {format!r}, but must be {' or '.join(_WRITERS)}.")
-    path, model = check_output(output), _portion(Model(workdir), level, group)
+    format = _choose_format(output, format)
+    path = check_output(output)
+    if path.exists() and path.stat().st_size and not _is_our_export(path):
+        raise UserError(f"{path} exists and is not an export of ours. Delete it, or name another.")
+    model = _portion(Model(workdir), level, group)
     side, largest = model.decoder.image_size, 0.0
     probes = [
         (_probe_images(5, side, side), _TOLERANCE),
@@ -145,7 +202,8 @@ def export(
         exported = _WRITERS[format](model, scratch)
         for images, tolerance in probes:
             expected = np.exp(model.scores(np.array([model.decoder(image) for image in images])))
-            difference = float(np.abs(exported(images) - expected).max())
+            in_a_batch, alone = exported(images) - expected, exported(images[:1]) - expected[:1]
+            difference = float(np.abs(np.concatenate([in_a_batch, alone])).max())
             if not difference <= tolerance:
                 raise UserError(
                     f"The exported model differs from the checkpoint by {difference:.2g} in a "

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import jax
+import jax.export
 import numpy as np
 import onnx
 import onnxruntime
@@ -79,6 +80,7 @@ def test_the_exported_resize_is_the_decoders(interpolation, levels, shape, fit):
     assert np.mean(actual != decoder(image)) < 0.1
 
 
+@pytest.mark.slow
 def test_onnx_names_the_classes_without_jax(trained, photos, tmp_path):
     assert (
         cli("export", "--workdir", trained, "--format=onnx", "--output", tmp_path / "m.onnx") == 0
@@ -105,7 +107,37 @@ def test_stablehlo_takes_any_batch_and_carries_the_classes(trained, tmp_path):
 
 def test_an_export_that_differs_is_not_kept(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "resize", lambda x, decoder: 255 - resizing.resize(x, decoder))
-    (tmp_path / "m.onnx").write_text("old")
+    earlier = onnx.ModelProto(ir_version=8, producer_name="rootleaf").SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(earlier)
     with pytest.raises(rootleaf.UserError, match="differs from the checkpoint"):
         rootleaf.export(trained, tmp_path / "m.onnx")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
+
+
+def test_a_name_of_another_format_is_refused(trained, tmp_path):
+    with pytest.raises(rootleaf.UserError, match=r"no \.tflite export"):
+        rootleaf.export(trained, tmp_path / "m.tflite")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", ["onnx", "stablehlo"])
+def test_only_our_own_exports_are_written_over(trained, tmp_path, format):
+    path = tmp_path / "model.bin"
+    others_stablehlo = jax.export.export(jax.jit(lambda x: {"probabilities": x}))(1.0).serialize()
+    others_onnx = onnx.ModelProto(ir_version=8, producer_name="pytorch").SerializeToString()
+    for content in (b"my thesis", picture(0).tobytes(), others_stablehlo, others_onnx):
+        path.write_bytes(content)
+        with pytest.raises(rootleaf.UserError, match="not an export of ours"):
+            rootleaf.export(trained, path, format)
+        assert path.read_bytes() == content
+    path.write_bytes(b"")  # as `tempfile` makes it
+    rootleaf.export(trained, path, format)
+    assert rootleaf.export(trained, path, "onnx") < 0.02
+    assert onnx.load(path, format="protobuf").producer_name == "rootleaf"
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.stablehlo"])
+def test_a_network_that_needs_a_fixed_batch_is_explained(trained, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(export, "resize", lambda x, _: [x[i] for i in range(x.shape[0])])
+    with pytest.raises(rootleaf.UserError, match="cannot be traced with a symbolic"):
+        rootleaf.export(trained, tmp_path / name)
