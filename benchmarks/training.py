@@ -205,6 +205,10 @@ def main() -> None:
         if flags.output:
             flags.output.write_text(json.dumps(figures, indent=1) + "\n")
 
+    def record(name: str, turns: list[Turn]) -> None:
+        figures["images_per_second"][name] = {"summary": summarise(turns), "turns": turns}
+        save()
+
     save()
     with tempfile.TemporaryDirectory() as folder:
         for name in flags.work:
@@ -212,10 +216,10 @@ def main() -> None:
             for _ in range(flags.turns):
                 turn = time_ours(name, flags, Path(folder))
                 if flags.peer_python:
+                    record(name, [*turns, turn])  # a peer can take minutes to compile
                     turn |= time_peers(name, flags, turns)
                 turns.append(turn)
-                figures["images_per_second"][name] = {"summary": summarise(turns), "turns": turns}
-                save()
+                record(name, turns)
             print(describe(name, turns), flush=True)
         if ON_GPU and "resnet20" in flags.work and not flags.no_seeds:
             seconds = figures["five_seeds_seconds"] = five_seeds(flags.precision, Path(folder))
