@@ -8,6 +8,7 @@ rewritten after each check. The exit status is 1 unless every check that was mad
 
 import argparse
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from typing import Any
 
 import numpy as np
 from generated import generate
+from PIL import Image
 
 STEPS, INTERRUPTED_AT = 20, 10
 # Training multiplies in bfloat16 or TF32 on an accelerator, so each product is off by up to 0.4%.
@@ -30,6 +32,7 @@ FIRST_LOSS_TOLERANCE, LATER_LOSS_TOLERANCE = 0.02, 0.1
 # Scores and exports are float32 everywhere, so only the order of sums differs. This bounds the
 # logarithm of a probability, in which products of reduced precision would show.
 SCORE_TOLERANCE = 1e-3
+SMALLEST_PROBABILITY = 1e-20  # accelerators flush the tiniest numbers to zero
 PACKAGES = "rootleaf jax jaxlib jax-cuda12-plugin libtpu flax optax onnxruntime torch"
 
 DESCRIBE = """import importlib.metadata, json, platform, sys, jax
@@ -62,9 +65,15 @@ class CommandFailed(Exception):
 
 
 def log_difference(probabilities: Any, expected: Any) -> float:
-    floor = 1e-20  # accelerators flush the tiniest numbers to zero
-    logs = np.log(np.maximum([probabilities, expected], floor))
+    logs = np.log(np.maximum([probabilities, expected], SMALLEST_PROBABILITY))
     return float(np.abs(logs[0] - logs[1]).max())
+
+
+def blends(data: Path, side: int) -> np.ndarray:
+    """Mix pairs of classes. Of one class, or of noise, a network is too sure for errors to show."""
+    paths = sorted(data.glob("*/0.png"))
+    images = [Image.open(path).resize((side, side), Image.Resampling.BILINEAR) for path in paths]
+    return np.array([Image.blend(a, b, 0.5) for a, b in itertools.combinations(images, 2)])
 
 
 def log_points(run: Path) -> list[dict[str, Any]]:
@@ -144,14 +153,14 @@ class Checks:
 
     def scoring(self) -> Differences:
         side = json.loads((self.cpu_run / "run.json").read_text())["config"]["image_size"]
-        # Noise, since the network is too sure of its own classes for a difference to show.
-        shape = 64, side, side, 3
-        np.save(self.images, np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
+        np.save(self.images, blends(self.data, side))
         cpu = json.loads(self.python("-c", SCORE, self.cpu_run, self.images, on_cpu=True))
         self.cpu_probabilities = cpu["probabilities"]
         device = json.loads(self.python("-c", SCORE, self.cpu_run, self.images))
         predicted = log_difference(device["probabilities"], cpu["probabilities"])
+        too_small = float(np.mean(np.less(cpu["probabilities"], SMALLEST_PROBABILITY)))
         return {
+            "the share of the CPU's probabilities too small to compare": (too_small, 0.5),
             "images scored": (abs(device["count"] - cpu["count"]), 0),
             # One image may be a tie.
             "images right": (round(abs(device["top1"] - cpu["top1"]) * cpu["count"]), 1),

@@ -124,9 +124,9 @@ class Graph:
         before, after = [triple[0] for triple in widths], [triple[1] for triple in widths]
         for axis, (_, _, between) in enumerate(widths):
             if between:  # pad each element along a new axis, and merge the two
-                pads = np.zeros((2, len(shape) + 1), np.int64)
-                pads[1, axis + 1] = between
-                x = self.node("Pad", self.unsqueeze(x, [axis + 1]), pads.ravel(), fill)
+                gaps = np.zeros((2, len(shape) + 1), np.int64)
+                gaps[1, axis + 1] = between
+                x = self.node("Pad", self.unsqueeze(x, [axis + 1]), gaps.ravel(), fill)
                 shape[axis] *= between + 1
                 x = self.reshape(x, shape)
                 after[axis] -= between  # the last element has been padded too

@@ -83,10 +83,11 @@ def _translate(graph: Graph, function: Any, inputs: Sequence[Value]) -> list[Val
     def read(atom: Any) -> Value:
         if _is_key(atom):
             raise _lacking("random numbers outside training")
+        dtype = atom.aval.dtype
         if isinstance(atom, core.Literal):
-            return np.asarray(atom.val, atom.aval.dtype)
+            return np.asarray(atom.val, dtype)
         if atom in constants:
-            return np.asarray(constants[atom], atom.aval.dtype)
+            return np.asarray(constants[atom], dtype)
         return values[atom]
 
     for equation in _needed_equations(jaxpr):
