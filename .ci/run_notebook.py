@@ -24,6 +24,7 @@ from jupyter_client.manager import start_new_kernel
 
 ROOT = Path(__file__).resolve().parent.parent
 CELL_SECONDS = 1200
+SHALLOW = "--config.model.depth=8"  # the default recipe, without minutes of compiling
 # Run at the start of each process in the environment. It must never fall back to the real address.
 USE_LOOPBACK = """import importlib.util, os, traceback
 if importlib.util.find_spec("rootleaf"):
@@ -144,13 +145,13 @@ def main(folder: Path) -> None:
     (packages / "use_loopback.pth").write_text("import use_loopback\n")
 
     drive, run = folder / "drive", folder / "drive/resnet164"
-    first = run_session(folder / "first", drive, "", stop_when_written=run / "metrics.jsonl")
+    first = run_session(folder / "first", drive, SHALLOW, stop_when_written=run / "metrics.jsonl")
     saved = re.search(r"Saved at step (\d+)", first)
     assert saved, "stopping the cell did not let training save"
     assert len(requests) == 1, f"the first session made the requests {requests}"
 
     step = int(saved[1])
-    second = run_session(folder / "second", drive, f"--config.max_steps={step + 2}")
+    second = run_session(folder / "second", drive, f"{SHALLOW} --config.max_steps={step + 2}")
     assert f"Resuming from step {step}" in second, "the second session did not resume"
     assert len(requests) == 1, "the second session downloaded the data again"
     score = json.loads((run / "eval.json").read_text())
