@@ -18,8 +18,12 @@ class Interrupted(KeyboardInterrupt):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" if one of `known` is close to `word`, and "" otherwise."""
-    by_folded = {name.casefold(): name for name in known}
-    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    if not any(map(str.isalpha, word)):
+        return ""  # -1 is no slip for 1, nor 11 for 12
+    # A section that two fields share makes them look alike, so only what follows is compared.
+    section = word.casefold().rpartition(".")[0] + "."
+    by_folded = {name.casefold().removeprefix(section): name for name in known}
+    close = difflib.get_close_matches(word.casefold().removeprefix(section), by_folded, n=1)
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
 
 

@@ -11,8 +11,7 @@ from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import replacing
 from rootleaf.inference.model import Model, Prediction
-from rootleaf.input_pipeline.sources.walking import walk
-from rootleaf.input_pipeline.tables.table import mentions_image
+from rootleaf.input_pipeline.sources.walking import HEAT_MAP_SUFFIX, walk
 
 HEADER = ("path", "rank", "label", "probability", "level")
 
@@ -20,10 +19,14 @@ Row = tuple[str, int, str, float, str]
 
 
 def check_not_labels(output: Path) -> None:
-    """A manifest looks much like our output, but cannot be made again."""
-    start = output.read_bytes().replace(b"\0", b"").decode("latin1") if output.exists() else ""
-    if mentions_image(start) and not start.startswith(",".join(HEADER[:4])):
-        raise UserError(f"{output} lists images, but not our predictions. Give another name.")
+    """Replace only our own predictions. Any other file may be one that cannot be made again."""
+    if not output.exists():
+        return
+    with output.open("rb") as file:
+        first_line = file.readline(100)
+    ours = [",".join(HEADER[:columns]).encode() for columns in (4, 5)]
+    if first_line and first_line.strip() not in ours:
+        raise UserError(f"{output} exists, but is not our predictions. Give another name.")
 
 
 def find_images(paths: Sequence[str]) -> list[Path]:
@@ -33,9 +36,9 @@ def find_images(paths: Sequence[str]) -> list[Path]:
             raise UserError(f"{path} does not exist. Give image files, or folders of them.")
         if path.is_dir():
             tree, unusable = walk(path)
-            images += tree.all_images()
+            images += [path / name for name in tree.all_images()]
             for file, reason in unusable:
-                console.warn(f"Skipped {file}: {reason}")
+                console.warn(f"Skipped {path / file}: {reason}")
         else:
             images.append(path)
     if not images:
@@ -77,7 +80,8 @@ def ranked(
                     continue
                 answer, picture = outcome
                 if heat_maps and picture:  # numbered, since names repeat between folders
-                    with replacing(heat_maps / f"{number}-{path.stem[:50]}.heatmap.png") as scratch:
+                    name = f"{number}-{path.stem[:50]}{HEAT_MAP_SUFFIX}"
+                    with replacing(heat_maps / name) as scratch:
                         picture.save(scratch)
                 for rank, (label, probability, level) in enumerate(answer, 1):
                     yield str(path), rank, label, float(f"{probability:.7g}"), level

@@ -26,16 +26,18 @@ from rootleaf.input_pipeline.decoding import Decoded, Decoder, digest_of
 from rootleaf.input_pipeline.listing import Listing
 from rootleaf.input_pipeline.parallel import decode_slabs
 
-_VERSION = 2  # raise it when the decoder's output changes
+_VERSION = 3  # raise it when the decoder's output changes
 _SLAB_BYTES = 16_000_000
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS files (stamp TEXT PRIMARY KEY, digest, peak, problem) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS files (stamp TEXT PRIMARY KEY, digest, pixel_digest, peak, problem)
+WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS pixels (digest TEXT PRIMARY KEY, row INTEGER, checksum) WITHOUT ROWID;
 """
 
 
 class Entry(NamedTuple):
-    digest: str
+    digest: str  # of the file's bytes
+    pixel_digest: str = ""
     peak: int | None = None
     problem: str = ""
     row: int | None = None  # None if the pixels are not stored
@@ -117,8 +119,10 @@ class ImageCache:
             index.execute("BEGIN IMMEDIATE")  # also the lock on the pixel file
             row = self._row_count()
             file.seek(row * self._row_bytes)
-            for stamp, (digest, pixels, peak, problem) in zip(stamps, slab, strict=True):
-                index.execute("REPLACE INTO files VALUES (?,?,?,?)", (stamp, digest, peak, problem))
+            for stamp, decoded in zip(stamps, slab, strict=True):
+                digest, pixels, peak, problem, pixel_digest = decoded
+                facts = stamp, digest, pixel_digest, peak, problem
+                index.execute("REPLACE INTO files VALUES (?,?,?,?,?)", facts)
                 if store and pixels is not None:
                     content = np.ascontiguousarray(pixels).data
                     values = digest, row, zlib.crc32(content)
@@ -135,12 +139,14 @@ class ImageCache:
 
         Pixels are stored only if all of them fit in `limit_bytes` and in half the free space.
         """
-        stamps = [digest_of(sample.stamp.encode()) for sample in listing.samples]
+        stamps = [
+            digest_of(sample.stamp.encode(errors="surrogatepass")) for sample in listing.samples
+        ]
         with self._index() as index:
 
             def look_up() -> list[Entry | None]:
                 query = (
-                    "SELECT digest, peak, problem, row, checksum "
+                    "SELECT digest, pixel_digest, peak, problem, row, checksum "
                     "FROM files LEFT JOIN pixels USING (digest) WHERE stamp = ?"
                 )
                 with index:
@@ -158,7 +164,8 @@ class ImageCache:
             if todo:
                 done, slab_size = 0, min(_SLAB_BYTES // self._row_bytes + 1, 256)
                 with console.progress("Decoding", len(todo), "images") as advance:
-                    for slab in decode_slabs(self._decoder, map(listing.fetch, todo), slab_size):
+                    images = map(listing.fetch, todo)
+                    for slab in decode_slabs(self._decoder, images, slab_size, hash_pixels=True):
                         slab_stamps = [stamps[i] for i in todo[done : done + len(slab)]]
                         self._add(index, slab_stamps, slab, store)
                         done += len(slab)

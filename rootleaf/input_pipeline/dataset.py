@@ -2,52 +2,30 @@
 
 import collections
 import dataclasses
-import itertools
 import json
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from rootleaf import console
 from rootleaf.errors import UserError, some, suggestion
-from rootleaf.files import PathLike
 from rootleaf.input_pipeline.cache import Entry, ImageCache
-from rootleaf.input_pipeline.decoding import Decoder, digest_of, is_dim
+from rootleaf.input_pipeline.decoding import Decoder, array_pixel_digest, digest_of, is_dim
 from rootleaf.input_pipeline.groups import Grouping, Taxonomy, read_groups, taxonomy_of
 from rootleaf.input_pipeline.listing import (
     SPLITS,
-    TEST,
     TRAIN,
-    VALIDATION,
     Listing,
+    Options,
     Sample,
     Skipped,
 )
-from rootleaf.input_pipeline.sources.choice import absolute_source, list_source
-from rootleaf.input_pipeline.splits import assign_splits
+from rootleaf.input_pipeline.saved_split import Placed, Scoring, follow_saved, needed_for
+from rootleaf.input_pipeline.sources.choice import Source, absolute_source, list_source
+from rootleaf.input_pipeline.splits import draw_splits
 
 Reader = Callable[[np.ndarray], np.ndarray]
-
-
-class Placed(NamedTuple):
-    """One line of a run's saved split."""
-
-    path: str
-    label: str
-    split: str
-    given_split: str
-    digest: str
-
-
-class Scoring(NamedTuple):
-    """What it takes to load data for a trained run, rather than for training."""
-
-    classes: list[str]
-    taxonomy: Taxonomy | None
-    saved: Sequence[Placed]
-    splits: Sequence[str]  # the first of these that exists will be scored
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +38,8 @@ class Dataset:
     read: Reader  # sample numbers to inputs: uint8 [samples, size, size, 3] for images
     skipped: list[Skipped]
     taxonomy: Taxonomy | None = None
+    reading: str = ""  # how the source was read, for people
+    unlabelled: int = 0  # images for testing or prediction, which were left out
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -90,15 +70,35 @@ class Dataset:
         found = []
         for rows in self.splits.values():
             for sample in (self.samples[row] for row in rows.tolist()):
-                original = first.setdefault(sample.digest, sample)
+                original = first.setdefault(sample.content, sample)
                 if original.split != sample.split:
                     found.append((sample.path, original.path))
         return found
 
     def conflicts(self) -> list[tuple[str, str]]:
-        """Return the pairs of identical files that have different labels."""
-        pairs = itertools.pairwise(self.samples)  # they are in order of digest
-        return [(a.path, b.path) for a, b in pairs if a.digest == b.digest and a.label != b.label]
+        """Return the pairs of copies that have different labels."""
+        first: dict[str, Placed] = {}
+        pairs = ((first.setdefault(sample.content, sample), sample) for sample in self.samples)
+        return [(a.path, b.path) for a, b in pairs if a.label != b.label]
+
+    def copies_of(self, others: Iterable[Placed], *splits: str) -> list[Placed]:
+        """Return the images in `splits` that are among `others`, byte for byte or in pixels."""
+        known = {digest for other in others for digest in (other.digest, other.content)}
+        samples = (sample for sample in self.samples if sample.split in splits)
+        return [sample for sample in samples if sample.digest in known or sample.content in known]
+
+    def left_out(self, split: str) -> dict[str, int]:
+        """Count, by reason, the images that a score on `split` omits although they may belong.
+
+        Images that the source itself puts in another split are not counted.
+        """
+        counts = collections.Counter(
+            f"in the run's {sample.split} split"
+            for sample in self.samples
+            if sample.split != split and sample.given_split in ("", split)
+        )
+        counts.update({"skipped as unusable": len(self.skipped), "unlabelled": self.unlabelled})
+        return dict(+counts)
 
 
 def decoder_for(config: ConfigDict) -> Decoder:
@@ -113,7 +113,10 @@ def decode_listing(listing: Listing, config: ConfigDict) -> tuple[list[Entry], R
     shape = decoder.image_size, decoder.image_size, 3
     pixels = listing.pixels
     if pixels is not None:  # small images, which it would be waste to store enlarged
-        checked = [Entry(digest_of(image)) for image in pixels]
+        if pixels.shape[3:] == (3,):
+            checked = [Entry(digest_of(image)) for image in pixels]
+        else:
+            checked = [Entry(digest_of(image), array_pixel_digest(image)) for image in pixels]
         if pixels.shape[1:] == shape:
             return checked, lambda rows: pixels.take(rows, 0)
         return checked, lambda rows: np.stack([decoder.resize_array(pixels[row]) for row in rows])
@@ -144,34 +147,18 @@ def _check_depth(samples: Sequence[Sample], entries: Sequence[Entry]) -> None:
         )
 
 
-def _saved_splits(samples: Sequence[Placed], saved: Sequence[Placed]) -> list[str]:
-    """Put known images where the run had them. New ones were never trained on, so are held out."""
-    known = {(sample.digest, sample.given_split): sample.split for sample in saved}
-    splits = [known.get((s.digest, s.given_split), s.given_split) for s in samples]
-    held_out = VALIDATION if VALIDATION in splits and TEST not in splits else TEST
-    return [split or held_out for split in splits]
-
-
-def _needed_for(scoring: Scoring, listing: Listing) -> Listing:
-    """Leave out the source's other splits, so that scoring does not decode the training images."""
-    given = {sample.split for sample in listing.samples}
-    for split in scoring.splits:
-        origins = given & {split, "", *(s.given_split for s in scoring.saved if s.split == split)}
-        if origins:
-            return listing.subset([i for i, s in enumerate(listing.samples) if s.split in origins])
-    return listing
-
-
 def _training_classes(
     source: str, samples: Sequence[Placed], listing: Listing, skipped: Sequence[Skipped]
 ) -> list[str]:
     present = {sample.label for sample in samples if sample.split == TRAIN}
-    classes = [name for name in listing.class_order or sorted(present) if name in present]
-    if len(classes) < 2:
-        found = f"only the class {classes[0]!r}" if classes else "no training images"
+    if len(present) < 2:
+        found = f"only the class {min(present)!r}" if present else "no training images"
         why = f" ({len(skipped):,} files were skipped)" if skipped else ""
         raise UserError(f"{source} has {found}{why}. Training needs two classes or more.")
-    return classes
+    classes = listing.class_order or sorted(present)
+    if listing.keeps_empty_classes:
+        return classes[: max(map(int, present)) + 1]
+    return [name for name in classes if name in present]
 
 
 def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndarray:
@@ -186,67 +173,120 @@ def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndar
     return np.array([numbers[sample.label] for sample in samples], np.int32)
 
 
-def load_dataset(
-    source: PathLike,
-    config: ConfigDict,
-    scoring: Scoring | None = None,
-    grouping: Grouping | None = None,
-) -> Dataset:
-    """`grouping` stands in for the file that `config.groups` names."""
-    source = absolute_source(source)
-    if config.groups and not (scoring or grouping):
-        grouping = read_groups(config.groups)
-    if config.levels is None:
-        nested = grouping.names_are_nested if grouping else config.hierarchy.kind != "flat"
-        config.levels = 2 if nested else 1
-    listing = list_source(source, config.levels, scoring.classes if scoring else None)
-    if scoring:
-        listing = _needed_for(scoring, listing)
-    else:  # before the decoding, which may be long
-        labels_given = sorted({s.label for s in listing.samples if s.split in ("", TRAIN)})
-        taxonomy_of(labels_given, grouping, listing.groups, config)
-    entries, read = decode_listing(listing, config)
-    pairs = list(zip(listing.samples, entries, strict=True))
+def _options(config: ConfigDict, known_classes: Iterable[str]) -> Options:
+    columns = {role: title for role, title in config.columns.items() if title}
+    fields = config.levels, config.label_pattern, config.image_folder, config.ignore
+    return Options(*fields, columns, frozenset(known_classes))
+
+
+def _reading(listing: Listing, config: ConfigDict) -> str:
+    notes = [listing.reading.strip() or "the publisher's classes and splits."]
+    if listing.reading and config.ignore:
+        notes.append(f"Ignoring {config.ignore}.")
+    if listing.unlabelled:
+        notes.append(f"Left out {listing.unlabelled:,} unlabelled images.")
+    return " ".join(notes)
+
+
+def _check_entries(source: str, listing: Listing, entries: Sequence[Entry]) -> list[Skipped]:
+    """Warn of the files that cannot be used, and return them."""
+    pairs = zip(listing.samples, entries, strict=True)
     skipped = listing.skipped + [Skipped(s.name, e.problem) for s, e in pairs if e.problem]
     if skipped:
         details = [f"{path}: {reason}" for path, reason in skipped]
         console.warn(f"Skipped {len(skipped):,} of the files in {source}:", details)
     _check_depth(listing.samples, entries)
+    if all(entry.problem for entry in entries):
+        raise UserError(f"{source} has no usable image. {skipped[0].path}: {skipped[0].reason}")
+    return skipped
+
+
+def _warn_of_leaks(dataset: Dataset, listed: Sequence[Sample]) -> None:
+    first_split: dict[str, str] = {}
+    subjects = {
+        subject: None
+        for sample, placed in zip(listed, dataset.samples, strict=True)
+        for subject in sample.subjects
+        if first_split.setdefault(subject, placed.split) != placed.split
+    }
+    if subjects:
+        console.warn(
+            f"These subjects are in two splits, which flatters the scores: {some(subjects)}"
+        )
+    if len({sample.content for sample in dataset.samples}) == len(dataset.samples):
+        return
+    for pairs, problem in (
+        (dataset.leaks(), "are in two splits, which flatters the scores"),
+        (dataset.conflicts(), "have two different labels"),
+    ):
+        if pairs:
+            details = [f"{a} = {b}" for a, b in pairs]
+            console.warn(f"{len(details):,} of the images {problem}:", details, limit=5)
+
+
+def load_dataset(
+    source: Source,
+    config: ConfigDict,
+    scoring: Scoring | None = None,
+    grouping: Grouping | None = None,
+    *,
+    saved: Sequence[Placed] = (),
+) -> Dataset:
+    """`grouping` stands in for the file that `config.groups` names.
+
+    `saved` is the split of a run that is being continued, which is followed and not drawn again.
+    """
+    name = absolute_source(source)
+    if config.groups and not (scoring or grouping):
+        grouping = read_groups(config.groups)
+    if config.levels is None:
+        nested = grouping.names_are_nested if grouping else config.hierarchy.kind != "flat"
+        config.levels = 2 if nested else 1
+    known_classes = scoring.classes if scoring else {sample.label for sample in saved}
+    listing = list_source(source, _options(config, known_classes))
+    reading = _reading(listing, config)
+    console.say(f"Read as: {reading}")
+    if scoring:
+        listing, saved = needed_for(scoring, listing), scoring.saved
+    else:  # before the decoding, which may be long
+        labels_given = sorted({s.label for s in listing.samples if s.split in ("", TRAIN)})
+        taxonomy_of(labels_given, grouping, listing.groups, config)
+    entries, read = decode_listing(listing, config)
+    skipped = _check_entries(name, listing, entries)
 
     usable = [i for i, entry in enumerate(entries) if not entry.problem]
-    if not usable:
-        raise UserError(f"{source} has no usable image. {skipped[0].path}: {skipped[0].reason}")
-    usable.sort(key=lambda i: (entries[i].digest, pairs[i][0].label))
-    samples = [
-        Placed(s.name, s.label, "", s.split, e.digest) for s, e in (pairs[i] for i in usable)
-    ]
-    if scoring is None:
-        _, labels, _, given, digests = zip(*samples, strict=True)
-        assigned = assign_splits(given, labels, digests, config.split, config.seed)
+    usable.sort(key=lambda i: (entries[i].digest, listing.samples[i].label))
+    listed, entries = [listing.samples[i] for i in usable], [entries[i] for i in usable]
+
+    def placed(splits: Sequence[str]) -> list[Placed]:
+        rows = zip(listed, splits, entries, strict=True)
+        return [
+            Placed(s.name, s.label, split, s.split, e.digest, e.pixel_digest)
+            for s, split, e in rows
+        ]
+
+    if scoring or saved:
+        assigned = follow_saved(placed([""] * len(listed)), saved, scoring is not None)
     else:
-        assigned = _saved_splits(samples, scoring.saved)
-    samples = [s._replace(split=split) for s, split in zip(samples, assigned, strict=True)]
+        assigned = draw_splits(listed, entries, config)
+    samples = placed(assigned)
 
     members = collections.defaultdict(list)
     for i, split in enumerate(assigned):
         members[split].append(i)
-    classes = scoring.classes if scoring else _training_classes(source, samples, listing, skipped)
-    listed = np.array(usable)
+    classes = scoring.classes if scoring else _training_classes(name, samples, listing, skipped)
+    order = np.array(usable)
     dataset = Dataset(
-        source,
+        name,
         classes,
         samples,
         _label_numbers(samples, classes),
         {split: np.array(members[split], np.int32) for split in SPLITS if split in members},
-        lambda rows: read(listed[rows]),
+        lambda rows: read(order[rows]),
         skipped,
         scoring.taxonomy if scoring else taxonomy_of(classes, grouping, listing.groups, config),
+        reading,
+        listing.unlabelled,
     )
-    for pairs_found, problem in (
-        (dataset.leaks(), "are in two splits, which flatters the scores"),
-        (dataset.conflicts(), "have two different labels"),
-    ):
-        if pairs_found:
-            details = [f"{a} = {b}" for a, b in pairs_found]
-            console.warn(f"{len(details):,} of the images {problem}:", details, limit=5)
+    _warn_of_leaks(dataset, listed)
     return dataset

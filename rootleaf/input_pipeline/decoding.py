@@ -7,7 +7,6 @@ import functools
 import hashlib
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -40,8 +39,6 @@ def _set_up_pillow() -> None:
     pillow_heif.register_heif_opener()
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # we check
-    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")  # odd metadata
 
 
 @contextlib.contextmanager
@@ -157,11 +154,38 @@ class Decoded(NamedTuple):
     pixels: np.ndarray | None = None
     peak: int | None = None  # the brightest value of a 16-bit image
     problem: str = ""
+    pixel_digest: str = ""  # of the upright RGB pixels before resizing, if it was asked for
 
 
 def digest_of(content: bytes | np.ndarray) -> str:
     data = np.ascontiguousarray(content).data if isinstance(content, np.ndarray) else content
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _copy(image: Image.Image) -> Image.Image:
+    try:
+        return image.copy()
+    except Exception as error:  # Pillow has no one error for an image that is closed
+        raise BadImage(
+            "a Pillow image that is closed or damaged; call its load() while its file is open"
+        ) from error
+
+
+def _pixel_digest(stream: IO[bytes], rgb: Image.Image) -> str:
+    """Hash a JPEG at one scale whatever `rgb` has, so that runs of any image_size agree."""
+    stream.seek(0)
+    with _opened(stream) as image:
+        image.draft(None, (_SHORTEST_DRAFT_SIDE,) * 2)
+        if image.width * image.height != rgb.width * rgb.height:
+            rgb = _to_rgb(image, ())[0]
+        return digest_of(rgb.tobytes())
+
+
+def array_pixel_digest(pixels: np.ndarray) -> str:
+    """Return what `Decoded.pixel_digest` is for a file that holds `pixels`."""
+    if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (1,)):
+        return digest_of(pixels.repeat(3))
+    return digest_of(_to_rgb(_from_array(pixels), ())[0].tobytes())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,26 +210,40 @@ class Decoder:
     def resize_array(self, pixels: np.ndarray) -> np.ndarray:
         return self._resize(_to_rgb(_from_array(pixels), ())[0])
 
-    def _decode(self, encoded: Encoded) -> Decoded:
+    def _decode(self, encoded: Encoded, hash_pixels: bool) -> Decoded:
         if isinstance(encoded, np.ndarray | Image.Image):
-            image = _from_array(encoded) if isinstance(encoded, np.ndarray) else encoded.copy()
+            image = _from_array(encoded) if isinstance(encoded, np.ndarray) else _copy(encoded)
             rgb, peak = _to_rgb(image, self.value_range)
-            return Decoded(digest_of(np.asarray(encoded)), self._resize(rgb), peak)
+            pixel_digest = digest_of(rgb.tobytes()) if hash_pixels else ""
+            digest = digest_of(np.asarray(encoded))
+            return Decoded(digest, self._resize(rgb), peak, "", pixel_digest)
+        if not isinstance(encoded, Path | bytes):
+            raise BadImage(
+                f"a {type(encoded).__name__}, but an image must be a Path, encoded bytes, "
+                "a Pillow image or a uint8 NumPy array"
+            )
         with (
             encoded.open("rb") if isinstance(encoded, Path) else io.BytesIO(encoded) as stream,
             _opened(stream) as image,
         ):
-            if self.interpolation == "bilinear" and image.format in ("JPEG", "MPO"):
-                # A large JPEG decodes several times faster at a fraction of its size.
+            is_jpeg = image.format in ("JPEG", "MPO")
+            is_large_jpeg = is_jpeg and min(image.size) >= 2 * _SHORTEST_DRAFT_SIDE
+            if is_large_jpeg and self.interpolation == "bilinear":
+                # It decodes several times faster at a fraction of its size.
                 image.draft(None, (max(_SHORTEST_DRAFT_SIDE, 2 * self.image_size),) * 2)
             rgb, peak = _to_rgb(image, self.value_range)
+            pixel_digest = ""
+            if hash_pixels:
+                pixel_digest = (
+                    _pixel_digest(stream, rgb) if is_large_jpeg else digest_of(rgb.tobytes())
+                )
             stream.seek(0)
-            return Decoded(digest_of(stream.read()), self._resize(rgb), peak)
+            return Decoded(digest_of(stream.read()), self._resize(rgb), peak, "", pixel_digest)
 
-    def attempt(self, encoded: Encoded) -> Decoded:
+    def attempt(self, encoded: Encoded, hash_pixels: bool = False) -> Decoded:
         """Decode, or say what is wrong with the content. A failure to read is an error."""
         try:
-            return self._decode(encoded)
+            return self._decode(encoded, hash_pixels)
         except BadImage as error:
             return Decoded(problem=str(error))
         except OSError as error:

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +12,10 @@ from ml_collections import ConfigDict
 
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
-from rootleaf.input_pipeline.tables.labels import spellings
-from rootleaf.input_pipeline.tables.pairs import loosely, read_pairs
+from rootleaf.input_pipeline.tables.labels import loosely, spellings
+from rootleaf.input_pipeline.tables.table import read_pairs
 
 ANCESTOR_SEPARATOR = " > "
-
-CLASS_TITLES = (
-    "(fine)?class(es)? (wn|synset)(id)?s? (fine)?(class|label|category|species)(label|name|id)?s? "
-    "child|leaf name|id"
-)
-_TITLES = {
-    "group": "groups? (group|superclass|coarse|parent)(label|name|class|category|id)? "
-    "genus|family|department|category",
-    "class": CLASS_TITLES,
-    "ancestors": "ancestors",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,9 +95,11 @@ class Grouping:
 
     def _matches(self, classes: Sequence[str], column: int) -> dict[str, list[_Entry]]:
         exact, alike = collections.defaultdict(list), collections.defaultdict(list)
+        taken = set(classes)  # the row of the class "a" does not serve the class "A"
         for entry in self.entries:
             exact[entry.names[column]].append(entry)
-            alike[loosely(entry.names[column])].append(entry)
+            if entry.names[column] not in taken:
+                alike[loosely(entry.names[column])].append(entry)
         found = {}
         for name in classes:
             forms = name, name.rpartition("/")[2]
@@ -142,19 +132,19 @@ class Grouping:
 
 
 def read_groups(path: PathLike) -> Grouping:
-    titles, columns, rows = read_pairs(path, ("class", "group"), _TITLES)
-    naming = [columns["class"]]
-    naming += [i for i, title in enumerate(titles) if title and i not in columns.values()]
-    spelt = spellings(Path(path), (row.cell(columns["group"]) for row in rows))
+    table, name, group = read_pairs(path, ["class"], ["group", "rank"])
+    ancestors = table.named("ancestors")[:1]
+    others = [
+        i for i, title in enumerate(table.titles) if title and i not in (name, group, *ancestors)
+    ]
+    columns = [table.names(name), *map(table.column, others)]
+    groups = table.names(group)
+    above = table.column(ancestors[0]) if ancestors else [""] * len(groups)
+    spelt = spellings(table.path, groups)
     entries = [
-        _Entry(
-            row.line,
-            [row.cell(column) for column in naming],
-            spelt[row.cell(columns["group"])],
-            row.cell(columns["ancestors"]) if "ancestors" in columns else "",
-        )
-        for row in rows
-        if row.cell(naming[0]) and spelt[row.cell(columns["group"])]
+        _Entry(row.line, names, spelt[group], lineage)
+        for row, group, lineage, *names in zip(table.rows, groups, above, *columns, strict=True)
+        if names[0] and spelt[group]
     ]
     if not entries:
         raise UserError(f"{path} has no row with both a class and a group.")

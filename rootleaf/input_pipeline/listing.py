@@ -2,22 +2,48 @@
 
 import dataclasses
 import re
-import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from rootleaf.errors import UserError
 from rootleaf.input_pipeline.decoding import Encoded
+from rootleaf.input_pipeline.names import (
+    SPLITS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    class_name,
+    split_named,
+)
 
-TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
+__all__ = ["SPLITS", "TEST", "TRAIN", "VALIDATION", "split_named"]
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "trainset", "trn"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev"), VALIDATION),
-    **dict.fromkeys(("eval", "evaluation", "validationset"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "testset", "holdout"), TEST),
-}
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The config's fields that say how to read a source."""
+
+    levels: int = 1
+    label_pattern: str = ""
+    image_folder: str = ""
+    ignore: str = ""
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # titles, by role
+    # Those of the stored run that the data is for. Its fields may be meant for another source.
+    known_classes: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        try:
+            if self.label_pattern and re.compile(self.label_pattern).groups != 1:
+                raise re.error("it needs one group in brackets, round the label")
+        except re.error as error:
+            raise UserError(f"label_pattern is {self.label_pattern}, but {error}.") from error
+
+    def label_in(self, path: str) -> str:
+        """Return what `label_pattern` finds in the file's name, or ""."""
+        match = re.search(self.label_pattern, class_name(path.rpartition("/")[2]))
+        return (match and match[1]) or ""
 
 
 class Sample(NamedTuple):
@@ -25,6 +51,7 @@ class Sample(NamedTuple):
     label: str
     split: str = ""  # empty if the source gives none
     stamp: str = ""  # changes whenever the content may have; it keys the cache
+    subjects: tuple[str, ...] = ()  # its patient or lesion: images that share one stay together
 
 
 class Skipped(NamedTuple):
@@ -40,6 +67,9 @@ class Listing:
     skipped: list[Skipped] = dataclasses.field(default_factory=list)
     pixels: np.ndarray | None = None  # all samples, if the source holds plain arrays in memory
     groups: dict[str, str] = dataclasses.field(default_factory=dict)  # by class, if it gives any
+    reading: str = ""  # how the source was read, for people
+    unlabelled: int = 0  # images for testing or prediction, which were left out
+    keeps_empty_classes: bool = False  # so that the label i is the output i
 
     def subset(self, rows: list[int]) -> "Listing":
         return dataclasses.replace(
@@ -54,19 +84,3 @@ def array_listing(
     samples: list[Sample], pixels: np.ndarray, classes: list[str], groups: dict[str, str]
 ) -> Listing:
     return Listing(samples, pixels.__getitem__, classes, pixels=pixels, groups=groups)
-
-
-def class_name(text: str) -> str:
-    """One spelling for a name, whichever way a file system composes its accents."""
-    return unicodedata.normalize("NFC", text)
-
-
-def words(text: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", text))
-    return re.findall(r"[^\W\d_]+", spaced.casefold())
-
-
-def split_named(text: str) -> str:
-    """Return the split that a name such as "seg_train" or "Valid" means, or ""."""
-    found = {_SPLIT_WORDS[word] for word in words(text) if word in _SPLIT_WORDS}
-    return found.pop() if len(found) == 1 else ""

@@ -13,7 +13,7 @@ _MOST_AHEAD = 512
 
 
 def decode_slabs(
-    decoder: Decoder, images: Iterable[Encoded], slab_size: int
+    decoder: Decoder, images: Iterable[Encoded], slab_size: int, hash_pixels: bool = False
 ) -> Iterator[list[Decoded]]:
     """Decode `images` in order, working a bounded way ahead of the slab that is being used.
 
@@ -23,10 +23,13 @@ def decode_slabs(
     ahead = max(2 * workers, min(slab_size, _MOST_AHEAD) // _TASK_IMAGES)
     pool = ThreadPoolExecutor(workers)
 
+    def decode(task: list[Encoded]) -> list[Decoded]:
+        return [decoder.attempt(encoded, hash_pixels) for encoded in task]
+
     def results() -> Iterator[Decoded]:
         pending: collections.deque[Future[list[Decoded]]] = collections.deque()
         while task := list(itertools.islice(remaining, _TASK_IMAGES)):
-            pending.append(pool.submit(list, map(decoder.attempt, task)))
+            pending.append(pool.submit(decode, task))
             if len(pending) > ahead:
                 yield from pending.popleft().result()
         while pending:

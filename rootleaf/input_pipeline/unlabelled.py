@@ -9,31 +9,33 @@ from ml_collections import ConfigDict
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.dataset import Dataset, Placed, decode_listing
-from rootleaf.input_pipeline.listing import TRAIN, Listing, Sample
+from rootleaf.input_pipeline.listing import TRAIN, Listing, Options, Sample
 from rootleaf.input_pipeline.sources import cifar
 from rootleaf.input_pipeline.sources.choice import check_exists, list_source
 from rootleaf.input_pipeline.sources.walking import file_stamp, walk
 
 
-def _list(source: str) -> Listing:
+def _list(source: str, ignore: str) -> Listing:
     path = Path(source)
     check_exists(source, "pretrain.data")
     if not path.is_dir() or cifar.find_folder(path):
-        listing = list_source(source, 1)
+        listing = list_source(source, Options(ignore=ignore))
         return listing.subset([i for i, s in enumerate(listing.samples) if s.split in ("", TRAIN)])
-    files = list(walk(path)[0].all_images())
-    samples = [Sample(str(file.relative_to(path)), "", "", file_stamp(file)) for file in files]
-    return Listing(samples, files.__getitem__)
+    tree, skipped = walk(path, ignore)
+    samples = [Sample(name, "", "", file_stamp(path / name)) for name in tree.all_images()]
+    return Listing(samples, lambda i: path / samples[i].name, skipped=skipped)
 
 
 def _load(source: str, config: ConfigDict, labelled: Dataset) -> Dataset:
-    listing = _list(source)
+    listing = _list(source, config.ignore)
     entries, read = decode_listing(listing, config)
     pairs = list(zip(listing.samples, entries, strict=True))
-    if problems := [f"{sample.name}: {entry.problem}" for sample, entry in pairs if entry.problem]:
+    skipped = listing.skipped + [(s.name, entry.problem) for s, entry in pairs if entry.problem]
+    if problems := [f"{name}: {problem}" for name, problem in skipped]:
         console.warn(f"Skipped {len(problems):,} of the files in {source}:", problems)
     rows = {entry.digest: i for i, entry in enumerate(entries) if not entry.problem}
-    if held_out := rows.keys() & {s.digest for s in labelled.samples if s.split != TRAIN}:
+    scored = {sample.content for sample in labelled.samples if sample.split != TRAIN}
+    if held_out := {e.digest for e in entries if (e.pixel_digest or e.digest) in scored}:
         console.say(f"{len(held_out):,} images in {source} are held out, so are not pretrained on.")
     digests = sorted(rows.keys() - held_out)
     if not digests:

@@ -21,9 +21,11 @@ def summarise(dataset: Dataset) -> dict[str, Any]:
         return {name: n for name, n in zip(dataset.classes, found.tolist(), strict=True) if n}
 
     return {
+        "reading": dataset.reading,
         "classes": dataset.classes,
         "splits": {split: counts(rows) for split, rows in dataset.splits.items()},
         "skipped": [skipped._asdict() for skipped in dataset.skipped],
+        "unlabelled": dataset.unlabelled,
         "leaks": [{"path": copy, "same_as": original} for copy, original in dataset.leaks()],
         "conflicts": [{"path": a, "same_as": b} for a, b in dataset.conflicts()],
     }

@@ -19,7 +19,9 @@ def data(tmp_path, monkeypatch):
 def decoded(monkeypatch):
     paths, attempt = [], Decoder.attempt
     monkeypatch.setattr(
-        Decoder, "attempt", lambda self, path: paths.append(path) or attempt(self, path)
+        Decoder,
+        "attempt",
+        lambda self, path, *rest: paths.append(path) or attempt(self, path, *rest),
     )
     return paths
 

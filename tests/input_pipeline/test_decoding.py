@@ -1,6 +1,8 @@
 import errno
 import io
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -129,6 +131,38 @@ def test_a_large_jpeg_decodes_to_nearly_the_same_pixels_at_a_fraction_of_its_siz
     Image.fromarray(picture(0)).resize((2400, 2100)).save(tmp_path / "a.jpg")
     full = Decoder(32)(read_image(tmp_path / "a.jpg")).astype(int)
     assert np.abs(Decoder(32)(tmp_path / "a.jpg") - full).max() <= 2
+
+
+def test_a_closed_image_or_another_type_is_explained(tmp_path):
+    with Image.open(save(tmp_path / "a.png", UPRIGHT)) as unloaded:
+        pass
+    closed = Image.fromarray(UPRIGHT)
+    closed.close()
+    for image, message in (unloaded, "closed"), (closed, "closed"), ([[0]], "a list, but"):
+        with pytest.raises(UserError, match=message):
+            Decoder(8)(image)
+
+
+def test_a_large_jpegs_pixel_digest_is_the_same_at_any_size_and_with_any_tag(tmp_path):
+    image = Image.fromarray(picture(0)).resize((1100, 1030))
+    image.save(tmp_path / "a.jpg")
+    image.save(tmp_path / "b.jpg", comment="mine")
+    image.transpose(Image.Transpose.ROTATE_180).save(tmp_path / "c.jpg")
+    decoders = Decoder(8), Decoder(8, "nearest"), Decoder(300)
+    a, b, c = (
+        {decoder.attempt(tmp_path / f"{name}.jpg", True).pixel_digest for decoder in decoders}
+        for name in "abc"
+    )
+    assert len(a) == 1
+    assert a == b != c
+
+
+def test_decoding_leaves_the_warnings_filters_alone(tmp_path):
+    code = (
+        "import sys, warnings; from rootleaf import read_image; before = warnings.filters[:]; "
+        "read_image(sys.argv[1]); sys.exit(warnings.filters != before)"
+    )
+    subprocess.run([sys.executable, "-c", code, save(tmp_path / "a.png", UPRIGHT)], check=True)
 
 
 def test_nearest_resizing_is_pillows():

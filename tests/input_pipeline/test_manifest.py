@@ -1,6 +1,9 @@
 import csv
 import io
+import json
 
+import openpyxl
+import pyarrow.parquet
 import pytest
 from helpers import contents, dataset_of, picture, save
 from hypothesis import given, settings
@@ -103,6 +106,9 @@ def test_ordinary_ways_of_saving_give_the_same_data(
         "images/a1.png x\nimages/a2.png y",
         "path,label\nC:\\photos\\images\\a1.png,x\n/home/me/images/a2.png,y",
         "id,file,label\na2,a1.png,x\na1,a2.png,y",
+        "file,tree,x,y,w,h\nimages/a1.png,x,0,1,9,9\nimages/a2.png,y,1,0,9,9",
+        "images/a1.png\tx\t0\t1\t9\t9\nimages/a2.png\ty\t1\t0\t9\t9",
+        "# made by hand\nfile,subject\nimages/a1.png,x\nimages/a2.png,y",
         "path,label,dataset\nimages/a1.png,x,flickr\nimages/a2.png,y,own",
     ],
 )
@@ -117,8 +123,8 @@ def test_other_usual_tables(folder, text, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no column of image files"),
-        ("path,label\n", "lists no images"),
+        ("", "is empty"),
+        ("path,label\n", "a header and nothing else"),
         (
             "path,label\nimages/a1.png,x\nimages/a1.png,y",
             "line 3 labels images/a1.png 'y', but line 2",
@@ -128,9 +134,16 @@ def test_other_usual_tables(folder, text, capsys):
         ('path,label\nimages/a1.png,"x\nimages/a2.png,y', "quote left open"),
         ("path,class,species\nimages/a1.png,x,p\nimages/a2.png,x,q", "could be class or species"),
         ("path,label,partition\nimages/a1.png,x,0", "the split is '0'"),
-        ("before,after,label\nimages/a1.png,images/a2.png,x", "several columns of files"),
+        ("before,after,label\nimages/a1.png,images/a2.png,x", "paths could be before or after"),
         ("file,weather,type\nimages/a1.png,x,p\nimages/a2.png,y,p", "could be weather or type"),
         ("file,cat,dog\nimages/a1.png,1,1", "this has cat and dog"),
+        ("path,label,is_test\nimages/a1.png,x,?\nimages/a2.png,y,no", "'\\?' under is_test"),
+        ("path,label,type\na1,x,train\na2,y,test\nb2,y,tset", "line 4: the split is 'tset'"),
+        ("path,y,source\nimages/a1.png,0,x\nimages/a2.png,1,x", "could be y or source"),
+        ('path,label\na1,x\na2,"[""x"", ""y""]"', "line 3: an image has one class"),
+        ("path,label\na1,x\na2,y\nb2,x|y", "line 4: an image has one class"),
+        ("path,label\na1,-1\na2,0\nb2,1\nb 1,2", "-1 could be a class"),
+        ("path\nimages/a1.png\nimages/a2.png", "has no labels"),
         ("path,label\ngone.png,x", "Paths are relative to"),
     ],
 )
@@ -147,6 +160,7 @@ def test_an_ambiguous_table_gets_a_message(folder, text, message):
         ("label,is_test", "0", "1"),
         ("label,test", "", "1.0"),
         ("label,is_valid,is_test", "False,False", "False,True"),
+        ("label,is_test", "N", "Y"),
         ("label,is_training_image", "yes", "no"),
     ],
 )
@@ -169,6 +183,7 @@ def test_missing_files_and_labels_are_skipped_by_line_and_never_replaced(folder)
         (["red apple", "red\xa0apple", "Red  Apple", "lime"], ["lime", "red apple"]),
         (["0.0", "1.0", "1", "#N/A"], ["0", "1"]),
         (["1.1", "1.10", "07", "7"], ["07", "1.1", "1.10", "7"]),
+        (["-1", "1", "-1", "1"], ["-1", "1"]),
         (["a", "A", "a", "A"], ["A", "a"]),
     ],
 )
@@ -177,6 +192,73 @@ def test_spellings_of_one_label_are_one_class(folder, labels, classes):
     dataset = load(folder, f"path,label,split\n{rows}Total,4,")
     assert dataset.classes == classes
     assert len(dataset.skipped) == labels.count("#N/A")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"","file","species"\n"1","a1","x"\n"2","a2","NA"\n"3","b2",NA',
+        "path,label\na1,x\na2,NA\nb2,NaN",
+        "path,label\na1,0\na2,1\nb2,NA",
+    ],
+)
+def test_a_missing_value_is_no_class(folder, text):
+    dataset = load(folder, text)
+    assert (len(dataset.classes), dataset.skipped) == (2, [("images/b2.png", "line 4: no label")])
+
+
+@pytest.mark.parametrize("label", ["-1", "", "?", "unknown"])
+def test_withheld_test_labels_are_left_out(folder, label):
+    dataset = load(folder, f"path,label,split\na1,0,train\na2,1,train\nb2,{label},test")
+    assert (dataset.classes, len(dataset.samples), dataset.unlabelled) == (["0", "1"], 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("дуб", "cp1251"), ("żółw", "cp1250"), ("狗", "gbk"), ("ねこ", "cp932"), ("thé", "mac-roman")],
+)
+def test_names_that_windows_1252_would_garble_are_refused(folder, name, encoding):
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load(folder, f"path,label\na1,x\na2,{name}", encoding)
+    assert load(folder, f"path,label,note\na1,x,\na2,y,{name}", encoding).classes == ["x", "y"]
+
+
+@pytest.mark.parametrize("name", ["Größe", "maçã", "pääsky", "Œillet", "créée", "é", "5 €"])
+def test_western_names_survive_windows_1252(folder, name):
+    assert name in load(folder, f"path,label\na1,x\na2,{name}", "cp1252").classes
+
+
+def test_the_config_names_columns_by_title_or_number(folder):
+    text = "thumb,Bild,class,kind,set\nb2.png,a1.png,z,x,1\nb2.png,a2.png,z,y,2"
+    dataset = load(folder, text, columns={"path": "bild", "label": "4", "split": "none"})
+    assert [row[:2] for row in contents(dataset)] == [
+        ("images/a1.png", "x"),
+        ("images/a2.png", "y"),
+    ]
+    with pytest.raises(UserError, match=r"columns\.label is 'sort', but .* has thumb, Bild"):
+        load(folder, text, columns={"label": "sort"})
+
+
+@pytest.mark.parametrize("suffix", [".xlsx", ".jsonl", ".json", ".parquet"])
+def test_other_formats_give_the_same_data(folder, suffix):
+    path, header = folder / f"labels{suffix}", ("path", "label", "split")
+    records = [dict(zip(header, row, strict=True)) for row in ROWS]
+    if suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        book.active.append(["Read me first"])
+        sheet = book.create_sheet()
+        for row in header, *ROWS:
+            sheet.append(row)
+        book.save(path)
+    elif suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    else:
+        lines = map(json.dumps, records if suffix == ".jsonl" else [records])
+        path.write_text("\n".join(lines))
+    assert contents(dataset_of(path)) == sorted(ROWS)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(UserError, match="Cannot read"):
+        dataset_of(path)
 
 
 def test_a_group_column_gives_two_levels(folder):

@@ -110,7 +110,8 @@ def test_files_as_people_save_them(taxonomy, is_a, classes, encoding):
         (IS_A.replace(" ", "\t") + "plant elm\n", CLASSES, "line 8 has 'plant elm' in one cell"),
         (IS_A, "n1\nn2\n", "must use the same IDs"),
         ("cat animal\ndog animal\noak plant\n", CLASSES, "child first"),
-        ("", CLASSES, "no two columns"),
+        ("", CLASSES, "is empty"),
+        (CLASSES, CLASSES, "no two columns"),
     ],
 )
 def test_mistakes_are_named(taxonomy, capsys, is_a, classes, message):
@@ -122,6 +123,24 @@ def test_a_class_with_no_edge_gets_a_warning_and_a_group(taxonomy, capsys):
     groups = taxonomy(IS_A, CLASSES + "=sun\n")
     assert groups["=sun"] == groups["oak"] != groups["cat"]
     assert "no pair for =sun" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("classes", ["hen\nturkey\nTurkey\nPeru\n", "hen\nturkey\nPeru\n"])
+def test_classes_that_differ_only_in_case_stay_apart(taxonomy, classes):
+    is_a = "bird hen\nbird turkey\nland Turkey\nland Peru\nall bird\nall land\n"
+    groups = taxonomy(is_a, classes, "--max_group=2")
+    assert groups.keys() == set(classes.split())
+    assert groups["turkey"] == groups["hen"] != groups["Peru"] == groups.get("Turkey", "Peru")
+
+
+def test_one_letters_group_does_not_serve_its_capital(tmp_path):
+    (tmp_path / "g.csv").write_text("class,group\na,small\nb,small\n")
+    with pytest.raises(UserError, match="no group for A"):
+        read_groups(tmp_path / "g.csv").taxonomy(["A", "a", "b"])
+
+
+def test_a_class_may_be_called_like_a_header(taxonomy):
+    assert taxonomy("part leaf\npart root\n", "leaf\nroot\n").keys() == {"leaf", "root"}
 
 
 def test_a_category_table_from_pandas(taxonomy):

@@ -199,5 +199,7 @@ def list_cifar(path: Path) -> Listing:
         for row, label in enumerate(batch.labels.tolist())
     ]
     pixels = np.empty((len(samples), 32, 32, 3), np.uint8)
-    np.concatenate([batch.images for batch in batches.values()], out=pixels)
+    for channel in range(3):  # several times faster than interleaving them in one call
+        planes = [batch.images[..., channel] for batch in batches.values()]
+        np.concatenate(planes, out=pixels[..., channel])
     return array_listing(samples, pixels, classes, group_of)

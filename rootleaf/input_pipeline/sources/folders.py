@@ -1,153 +1,164 @@
-"""Reading classes and splits from how a folder is laid out."""
+"""A folder of images, labelled by class folders, by the files' names, or by tables."""
 
-from collections.abc import Iterator
+import collections
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from rootleaf import console
-from rootleaf.errors import UserError, some
-from rootleaf.input_pipeline.listing import (
-    TRAIN,
-    Listing,
-    Sample,
-    Skipped,
-    class_name,
-    split_named,
-    words,
-)
+from rootleaf.errors import UserError, some, suggestion
+from rootleaf.input_pipeline.listing import TEST, TRAIN, Listing, Options, Sample, Skipped
+from rootleaf.input_pipeline.names import names_container, names_unlabelled, split_named
+from rootleaf.input_pipeline.sources import folder_tables, layout
+from rootleaf.input_pipeline.sources.manifest import list_tables
+from rootleaf.input_pipeline.sources.masks import check_no_masks
 from rootleaf.input_pipeline.sources.walking import Folder, file_stamp, walk
 
-_UNLABELLED_WORDS = {"pred", "predict", "prediction", "predictions", "unlabeled", "unlabelled"}
+_NAME_BEFORE_NUMBER = r"^(\D+?)[-_. ]*\d"
 
 
-def _unwrap(folder: Folder, levels: int, known: frozenset[str] = frozenset()) -> Folder:
-    """Step through folders that hold only one other, as unpacking an archive leaves them."""
-    while len(folder.children) == 1:
-        (child,) = folder.children
-        wraps = child.height >= levels and (len(child.children) > 1 or not child.images)
-        if not wraps or class_name(child.path.name) in known:
-            break
-        folder = child
-    return folder
+def _classes_in(part: Folder, split: str, levels: int, known: Collection[str]) -> dict[str, Folder]:
+    """Return the class folders in `part`, or none if its folders say nothing of classes."""
+    classes = dict(layout.class_folders(part, levels))
+    classes = {c: f for c, f in classes.items() if c in known or not names_unlabelled(c)}
+    if any(label in known for label in classes):
+        return classes
+    if all(map(names_container, classes)) or 2 * len(part.images) > part.count() > 2 * len(classes):
+        return {}
+    # Keras's loader needs a folder round unlabelled images, such as test/unknown.
+    if len(classes) == 1 and split == TEST and known and not suggestion(min(classes), known):
+        return {}
+    return classes
 
 
-def _find_splits(top: Folder, levels: int) -> dict[str, Folder]:
-    """Return the split folders in `top`: named like one, and holding class folders."""
-    splits: dict[str, Folder] = {}
-    for child in top.children:
-        split = split_named(child.path.name)
-        if split and child.height >= levels:
-            if split in splits:
-                raise UserError(
-                    f"Both {splits[split].path} and {child.path} look like the {split} split. "
-                    "Merge them, or move one away."
-                )
-            splits[split] = child
-    if len(splits) != 1:
-        return splits
-
-    # One such folder may just be a class with sub-folders: train/steam beside bus and car.
-    ((split, only),) = splits.items()
-    others = [
-        child
-        for child in top.children
-        if not split_named(child.path.name) and not _UNLABELLED_WORDS & {*words(child.path.name)}
-    ]
-    if not others and split == TRAIN:
-        return splits
-    inner = {child.path.name for child in only.children}
-    mirrored = any(child.path.name in inner for child in others)
-    outweighs = len(inner) > 1 and sum(1 for _ in only.all_images()) > sum(
-        1 for child in others for _ in child.all_images()
+def _by_pattern(
+    part: Folder, split: str, by_folder: list[Sample], options: Options
+) -> list[Sample]:
+    """Label `part` by `label_pattern`, unless that fits few names or only repeats the folders."""
+    found = {path: options.label_in(path) for path in part.all_images()}
+    pairs = {(sample.label, found[sample.name]) for sample in by_folder}
+    agrees = len(pairs) > 1 and all(
+        len(set(side)) == len(pairs) for side in zip(*pairs, strict=True)
     )
-    if others and (mirrored or outweighs):
-        raise UserError(
-            f"{only.path} could be a split, or a class beside {others[0].path.name}. If it is a "
-            "split, keep only split folders beside it; if a class, move its images up into it."
-        )
-    return {}
+    fits = sum(map(bool, found.values())) > (len(found) / 2 if by_folder else 0)
+    if agrees or not fits:
+        return []
+    splits = {sample.name: sample.split for sample in by_folder}
+    return [Sample(path, label, splits.get(path, split)) for path, label in found.items()]
 
 
-def _classes(folder: Folder, levels: int) -> Iterator[tuple[str, Folder]]:
-    for child in folder.children:
-        name = class_name(child.path.name)
-        if levels == 1:
-            yield name, child
+def _no_labels(root: Path, paths: Sequence[str], found: str, options: Options) -> UserError:
+    inner = "GROUP/CLASS" if options.levels == 2 else "CLASS"
+    message = (
+        f"{root} {found}. Lay it out as {root.name}/{inner}/photo.jpg or "
+        f"{root.name}/train/{inner}/photo.jpg, or give a table of paths and labels as --data."
+    )
+    if options.levels == 2:
+        return UserError(f"{message} For CLASS folders, give --config.groups=FILE.csv.")
+    if not paths:
+        return UserError(message)
+    if others := sorted({path.split("/")[0] for path in paths if path.count("/") > 1})[1:]:
+        message += f" To read just one of its folders, add --config.ignore={','.join(others[:3])}"
+    matches = (re.match(_NAME_BEFORE_NUMBER, Path(path).name) for path in paths)
+    labels = sorted({match[1] for match in matches if match})
+    example = f" would find {some(labels)}" if 1 < len(labels) <= len(paths) / 2 else " is one"
+    return UserError(
+        f"{message}\nFor labels in the files' names, give a regular expression whose group finds "
+        f"them: --config.label_pattern='{_NAME_BEFORE_NUMBER}'{example}."
+    )
+
+
+def _list_images(
+    root: Path, tree: Folder, options: Options
+) -> tuple[list[Sample], set[Folder], list[str]]:
+    """Return the splits' images, some perhaps unlabelled, the class folders and the reading."""
+    levels, known = options.levels, set(options.known_classes)
+    known |= {name.split("/")[0] for name in known}
+    top = layout.unwrap(tree, levels, known)
+    splits = layout.find_splits(root, top, levels, known)
+    samples, folders, ways = [], set(), collections.defaultdict(list)
+    for folder in splits or [top]:
+        split = split_named(folder.name) if splits else ""
+        part = layout.unwrap(folder, levels, known)
+        classes = _classes_in(part, split, levels, known)
+        own = layout.samples_of(root, classes, split)
+        if options.label_pattern and (by_name := _by_pattern(part, split, own, options)):
+            own, classes = by_name, {}
+            ways["labels from label_pattern"].append(part.path)
+        elif classes:
+            ways["class folders"].append(part.path)
+            holders = [part, *part.children] if levels == 2 else [part]
+            empty = [f for holder in holders for f in holder.imageless_children if not f.tables]
+            if empty:
+                names = some(f.path for f in empty)
+                console.warn(f"These folders hold no images, so they give no class: {names}")
+        samples += own or [Sample(path, "", split) for path in part.all_images()]
+        folders |= set(classes.values())
+        if split == TRAIN:
+            known |= {name for label in classes for name in (label, label.split("/")[0])}
+    reading = [
+        f"{way} in {some(paths)}." if any(paths) else f"{way}." for way, paths in ways.items()
+    ]
+    return samples, folders, reading
+
+
+def _check_splits(root: Path, samples: Sequence[Sample], options: Options) -> None:
+    """Only a test split may go without labels."""
+    labels = collections.defaultdict(set)
+    for sample in samples:
+        labels[sample.split].add(sample.label)
+    is_labelled = any(label for own in labels.values() for label in own)
+    for split, own in labels.items():
+        found = sorted(own - {""})
+        if is_labelled and (options.known_classes or split == TEST or not (split or found)):
+            continue
+        if not found or (len(found) == 1 and split in ("", TRAIN)):
+            paths = [sample.name for sample in samples if sample.split == split]
+            problem = f"has only the class {found[0]!r}" if found else "has no class folders"
+            if split and not found:
+                problem += f" or table for its {split} images, such as {paths[0]}"
+            raise _no_labels(root, paths, problem, options)
+
+
+def list_folder(root: Path, options: Options) -> Listing:
+    tree, skipped = walk(root, options.ignore)
+    if tree.height < 0:
+        tables = [root / name for name in folder_tables.all_tables(tree)]
+        if shards := [path for path in tables if path.suffix.lower() == ".parquet"]:
+            return list_tables(shards, root, options)
+        reason = " ({}: {})".format(*skipped[0]) if skipped else ""
+        raise _no_labels(root, [], f"holds no images{reason}", options)
+
+    samples, classes, reading = _list_images(root, tree, options)
+    check_no_masks(root, [sample for sample in samples if sample.label])
+    samples, groups, from_tables = folder_tables.add_tables(root, tree, samples, classes, options)
+    _check_splits(root, samples, options)
+
+    labelled = [sample for sample in samples if sample.label]
+    has_test_labels = any(sample.split == TEST for sample in labelled)
+    split_of, unlabelled = {sample.name: sample.split for sample in samples}, 0
+    used = {sample.name for sample in labelled}
+    for path in (path for path in tree.all_images() if path not in used):
+        is_for_prediction = any(map(names_unlabelled, path.split("/")[:-1]))
+        if is_for_prediction or (split_of.get(path) == TEST and not has_test_labels):
+            unlabelled += 1
+        elif path in split_of:
+            skipped.append(Skipped(path, "no table or pattern gives its label"))
         else:
-            yield from ((f"{name}/{inner}", f) for inner, f in _classes(child, levels - 1))
+            skipped.append(Skipped(path, "not in a class folder, or not in a split"))
 
-
-def _holds_splits(folder: Folder) -> bool:
-    """Whether a class is laid out as CLASS/train and CLASS/test."""
-    splits = [split_named(child.path.name) for child in folder.children]
-    return not folder.images and all(splits) and TRAIN in splits
-
-
-def _check_class_names(root: Path, labels: set[str]) -> None:
-    """Images directly in train and test folders have their labels elsewhere."""
-    splits = {split_named(label) for label in labels}
-    manifests = [str(path) for path in (*root.glob("*.csv"), *root.glob("*/*.csv"))]
-    if len(splits) > 1 and "" not in splits and manifests:
-        raise UserError(
-            f"{root} has split folders, but no class folders in them. "
-            f"Pass the manifest with their labels as --data; it holds {some(manifests)}."
-        )
-    if len(labels) == 1 and manifests:
-        raise UserError(
-            f"{root} has no class folders. Pass a manifest as --data: {some(manifests)}"
-        )
-    odd = [label for label in labels if _UNLABELLED_WORDS & {*words(label)}]
-    if odd := sorted(labels if len(splits) > 1 and "" not in splits else odd):
-        console.warn(f"These folders in {root} are taken for classes: {some(odd)}")
-
-
-def list_folder(root: Path, levels: int, known_classes: list[str] | None = None) -> Listing:
-    """List `root/[split/]class/**`, where a class is `levels` folders deep."""
-    tree, unusable = walk(root)
-    known = frozenset(name.split("/")[0] for name in known_classes or ())
-    top = _unwrap(tree, levels, known)
-    splits = _find_splits(top, levels)
-    if levels == 2 and not splits and _find_splits(top, 1):
-        raise UserError(
-            f"{root} has splits of class folders, but no group folders. Lay it out as "
-            "train/GROUP/CLASS/photo.jpg, or give --config.groups=FILE.csv with class,group rows."
-        )
-    parts: dict[str, Folder] = {}
-    for split in sorted(splits, key=lambda split: split != TRAIN):
-        parts[split] = _unwrap(splits[split], levels, known)
-        known |= {class_name(child.path.name) for child in parts[split].children}
-
-    def name(path: Path) -> str:
-        return path.relative_to(root).as_posix()
-
-    samples, paths, empty = [], [], []
-    for split, part in (parts or {"": top}).items():
-        groups = part.children if levels == 2 else []
-        empty += [name(path) for holder in (part, *groups) for path in holder.empty_children]
-        classes = list(_classes(part, levels))
-        split_inside = not split and all(_holds_splits(folder) for _, folder in classes)
-        for label, folder in classes:
-            for holder in folder.children if split_inside else [folder]:
-                own_split = split_named(holder.path.name) if split_inside else split
-                for path in holder.all_images():
-                    samples.append(Sample(name(path), label, own_split, file_stamp(path)))
-                    paths.append(path)
-    if not samples:
-        found = "no images" if tree.height < 0 else "images, but no class folders"
-        reason = f" ({name(unusable[0][0])}: {unusable[0][1]})" if unusable else ""
-        inner = "GROUP/CLASS" if levels == 2 else "CLASS"
-        groups_file = " For CLASS folders, give --config.groups=FILE.csv." * (levels == 2)
-        raise UserError(
-            f"{root} holds {found}{reason}. Lay it out as {root.name}/{inner}/photo.jpg or "
-            f"{root.name}/train/{inner}/photo.jpg, or pass a CSV manifest as --data.{groups_file}"
-        )
-
-    _check_class_names(root, {sample.label for sample in samples})
-    if empty:
-        console.warn(f"These folders hold no images, so they give no class: {some(empty)}")
-    used = set(paths)
-    for path in tree.all_images():
-        if path not in used and not _UNLABELLED_WORDS & {*words(name(path.parent))}:
-            unusable.append((path, "not in a class folder" + (" of a split" if splits else "")))
-    skipped = [Skipped(name(path), reason) for path, reason in unusable]
-    group_of = {s.label: s.label.partition("/")[0] for s in samples} if levels == 2 else {}
-    return Listing(samples, paths.__getitem__, skipped=skipped, groups=group_of)
+    if options.levels == 2:
+        nested = {s.label for s in labelled if "/" in s.label}
+        groups = {label: label.partition("/")[0] for label in nested} | groups
+    labelled = [
+        Sample(name, label, split, stamp or file_stamp(f"{root}/{name}"), subjects)
+        for name, label, split, stamp, subjects in labelled
+    ]
+    return Listing(
+        labelled,
+        lambda i: root / labelled[i].name,
+        skipped=skipped,
+        groups=groups,
+        reading=" ".join([*reading, from_tables]),
+        unlabelled=unlabelled,
+    )

@@ -1,133 +1,200 @@
-"""What a manifest's columns mean, from their headers and from what they hold."""
+"""What a manifest's columns mean: as the config names them, or as their titles and cells show."""
 
 import re
-from pathlib import Path
+from collections.abc import Iterable
 
-from rootleaf.errors import UserError
-from rootleaf.input_pipeline.listing import TEST, TRAIN, VALIDATION, split_named, words
+from rootleaf.errors import UserError, some
+from rootleaf.input_pipeline.listing import TEST, TRAIN, VALIDATION, Options
+from rootleaf.input_pipeline.names import names_image, split_named, words
 from rootleaf.input_pipeline.sources.manifest_files import Finder
-from rootleaf.input_pipeline.tables.table import Row, Table, named_columns, names_image
+from rootleaf.input_pipeline.tables.labels import loosely
+from rootleaf.input_pipeline.tables.table import Table
 
 _FLAGS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0", ""), False),
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", ""), False),
 }
-_FLAG_TITLE = re.compile(r"(?:is|in)?(val|valid|validation|train|training|test)(?:image|set)?")
+_FLAG_TITLE = re.compile(
+    r"(is|in|for)?(val|valid|validation|train|training|test)(?:image|img|set)?"
+)
+_BOX_TITLE = re.compile(r"(roi|b?box)?([xy](min|max|center)?|w|h|width|height)")
+_NUMBER = re.compile(r"-?[\d.]+")
+
+
+def _given_columns(table: Table, options: Options) -> dict[str, list[int]]:
+    """Return the columns that the config names, by title or number. "none" turns a role off."""
+    titles, given = [table.title(i) for i in range(table.width)], {}
+    for role, wanted in options.columns.items():
+        found = [i for i, title in enumerate(titles) if loosely(title) == loosely(wanted)]
+        found += [i for i in range(table.width) if str(i + 1) == wanted]
+        if found or wanted == "none":
+            given[role] = found[:1]
+        elif not options.known_classes:
+            raise UserError(
+                f"columns.{role} is {wanted!r}, but {table.path} has {some(titles, 20)}."
+            )
+    return given
 
 
 class Columns:
-    """Reads a row's file name, label, group and split."""
+    """Gives each role its columns, by number. A column that has one role is free for no other."""
 
-    def __init__(self, path: Path, table: Table, files: Finder) -> None:
-        self._path, self._table = path, table
-        full = [row for row in table.rows if len(row.cells) > 1] or table.rows
-        self._values = [{row.cell(i) for row in full} - {""} for i in range(table.width)]
-        named = named_columns(table.header)
-        filled = [i for i in range(table.width) if self._values[i]]
+    def __init__(self, table: Table, options: Options, finder: Finder) -> None:
+        self._table = table
+        # Notes and totals fill one or two cells, and must not count against a column.
+        rows = [row.cells for row in table.rows if len(row.cells) >= table.width]
+        rows = rows if 2 * len(rows) > len(table.rows) else [row.cells for row in table.rows]
+        self._count = len(rows)
+        self._values = [{c[i] for c in rows if i < len(c)} - {""} for i in range(table.width)]
+        self._words = ["".join(words(table.title(i))) for i in range(table.width)]
+        self._given = _given_columns(table, options)
+        taken = {i for columns in self._given.values() for i in columns}
+        filled = (i for i in range(table.width) if self._values[i] or i in table.named("label"))
+        self._free = [i for i in filled if i not in taken]
 
-        # "name" and "id" also head labels and row numbers.
-        paths = [i for i in filled if any(map(names_image, self._values[i]))] or named["path"]
-        self.path = self._best_path(paths, files)
+        self.path = self._best_path(self._take("path", self._paths()), finder)
+        self._split = self._take("split", filter(self._holds_splits, self._free))
+        labels = self._take("label", table.named("label"))
+        self.one_hot = [] if labels else self._take("one-hot", self._one_hot())
+        self._split = self._split or self._take("split", filter(self._marks_split, self._free))
+        fits_pattern = options.label_pattern and any(map(options.label_in, self._values[self.path]))
+        if not (labels or self.one_hot or fits_pattern):
+            labels = self._take("label", self._unexplained())
+        self.label = self._best_label(labels) if labels else None
+        self.subjects = self._take("subject", table.named("subject"))
+        groups = self._take("group", table.named("group"))
+        self.group = groups[0] if groups and options.levels == 2 else None
 
-        def is_index(i: int) -> bool:
-            values = self._values[i]
-            return len(values) > max(2, len(full) - 2) and all(v.isdecimal() for v in values)
+    def _take(self, role: str, found: Iterable[int]) -> list[int]:
+        found = [i for i in found if i in self._free]
+        self._free = [i for i in self._free if i not in found]
+        return self._given.get(role, found)
 
-        rest = [i for i in filled if i not in paths and (i in named["label"] or not is_index(i))]
-        self._split = self._split_column(rest, named["split"])
-        rest = [i for i in rest if i != self._split]
-        self.group = next((i for i in named["group"] if i in rest), None)
+    def _paths(self) -> list[int]:
+        table = self._table
+        embedded = [table.titles.index(title) for title in table.sheet.image_columns]
+        images = [i for i in self._free if any(map(names_image, self._values[i]))]
+        if "path" in self._given:
+            return images
+        return embedded or images or table.named("path") or self._free[:1]
 
-        flags = [i for i in rest if self._holds_flags(i)]
-        labels = [i for i in named["label"] if i != self._split]
-        # With a column for each class, a class may be called anything, even "train".
-        has_label = any(self._words(i) != ["y"] for i in labels)
-        is_one_hot = table.header and not has_label and len(flags) > 1 and flags == rest
-        self._one_hot = flags if is_one_hot else []
-        self._split_flags = {
-            i: split_named(match[1])
-            for i in flags
-            if not is_one_hot and (match := _FLAG_TITLE.fullmatch("".join(self._words(i))))
-        }
-        others = [i for i in rest if i not in self._split_flags and i not in named["split"]]
-        guesses = [i for i in others if i != self.group] or others
-        self.label = None if is_one_hot else self._best_label(labels or guesses)
+    def _holds_splits(self, column: int) -> bool:
+        """Under any title, and in spite of an odd cell, which `splits` will then find."""
+        values = self._values[column]
+        splits = [split_named(value) for value in values if len(words(value)) == 1]
+        if column in self._table.named("split") or 0 < len(values) == sum(map(bool, splits)):
+            return len(self._free) > 1 or bool(self._table.titles)
+        is_likely = len(set(splits) - {""}) > 1 and 2 * sum(map(bool, splits)) >= len(values)
+        return is_likely and column not in self._table.named("label")
 
-    def _words(self, column: int) -> list[str]:
-        return words(self._table.title(column))
+    def _flagged_split(self, column: int) -> str:
+        match = _FLAG_TITLE.fullmatch(self._words[column])
+        return split_named(match[2]) if match else ""
 
-    def _holds_flags(self, column: int) -> bool:
-        return all(value.lower() in _FLAGS for value in self._values[column])
+    def _asks_split(self, column: int) -> bool:
+        """Whether the title is one such as is_test. A bare "train" may head a one-hot class."""
+        return bool(self._flagged_split(column)) and self._words[column].startswith(("i", "for"))
 
-    def _best_path(self, candidates: list[int], files: Finder) -> int:
-        if not candidates:
-            raise UserError(f"{self._path} has no column of image files. Head one 'path'.")
-        plain = [i for i in candidates if self._words(i) == ["path"]]
-        if len(candidates) == 1 or plain:
-            return (plain or candidates)[0]
-        sample = self._table.rows[:: len(self._table.rows) // 200 + 1]
-        found = {i: [files.direct(row.cell(i)) for row in sample] for i in candidates}
-        if not any(map(any, found.values())):
-            found = {i: [[*files.anywhere(r.cell(i)), None][0] for r in sample] for i in candidates}
-        counts = {i: sum(map(bool, paths)) for i, paths in found.items()}
-        best, *tied = (i for i in candidates if counts[i] == max(counts.values()))
-        if any(found[i] != found[best] for i in tied):
+    def _marks_split(self, column: int) -> bool:
+        has_flags = any(value.lower() in _FLAGS for value in self._values[column])
+        return self._asks_split(column) or (has_flags and bool(self._flagged_split(column)))
+
+    def _one_hot(self) -> list[int]:
+        flags = [i for i in self._free if all(v.lower() in _FLAGS for v in self._values[i])]
+        flags = [i for i in flags if not self._asks_split(i)]
+        is_plain = self._table.titles and len(flags) > 1 and set(self._unexplained()) <= set(flags)
+        return flags if is_plain else []
+
+    def _unexplained(self) -> list[int]:
+        """Return the free columns that are no index, box or caption, and have no other role."""
+        table = self._table
+        numbers = [i for i in self._free if all(map(_NUMBER.fullmatch, self._values[i]))]
+        box = [i for i in numbers if not table.titles or _BOX_TITLE.fullmatch(self._words[i])]
+        is_box = len(box) > 1 if table.titles else len(box) == 4
+        left = []
+        for i in self._free:
+            is_unique = len(self._values[i]) == self._count > (2 if i in numbers else 20)
+            if not (is_unique or (is_box and i in box) or self._asks_split(i)):
+                left.append(i)
+        return [i for i in left if i not in table.named("subject", "group")] or left
+
+    def _only(self, role: str, candidates: list[int]) -> int:
+        """Return the one candidate, or the one that has the role's very name."""
+        chosen = [i for i in candidates if self._words[i] == role] or candidates
+        if len(chosen) != 1:
+            titles = " or ".join(map(self._table.title, candidates)) or "no column"
             raise UserError(
-                f"{self._path} has several columns of files. Head the right one 'path'."
+                f"In {self._table.path}, the {role}s could be {titles}. "
+                f"Name the right column with --config.columns.{role}=TITLE, or by its number."
             )
-        return best
+        return chosen[0]
 
-    def _split_column(self, columns: list[int], named: list[int]) -> int | None:
-        for i in columns if len(columns) > 1 else ():  # under any header, such as "type"
-            if all(len(words(value)) == 1 and split_named(value) for value in self._values[i]):
-                return i
-        for i in (i for i in named if self._values[i]):
-            may_be_other = {"dataset", "stage", "phase"} & {*self._words(i)}
-            if not may_be_other or any(map(split_named, self._values[i])):
-                return i
-        return None
+    def _best_path(self, candidates: list[int], finder: Finder) -> int:
+        """Columns that lead to fewer files, or to the same ones, are no rivals."""
+        if len(candidates) > 1 and not self._table.sheet.image_columns:
+            tops = {i: self._table.column(i)[:50] for i in candidates}
+            found = {i: finder.find(top, [""] * len(top)) for i, top in tops.items()}
+            counts = {i: sum(map(bool, files)) for i, files in found.items()}
+            best, *tied = (i for i in candidates if counts[i] == max(counts.values()))
+            candidates = [best, *(i for i in tied if found[i] != found[best])]
+        return self._only("path", candidates)
 
     def _best_label(self, candidates: list[int]) -> int:
-        if not candidates:
-            raise UserError(f"{self._path} has no column of labels. Give it one, headed 'label'.")
-        tuples = {tuple(row.cell(i) for i in candidates) for row in self._table.rows}
-        tuples = set(filter(all, tuples))
-        plain = [i for i in candidates if self._words(i) == ["label"]]
-        if all(len({*column}) == len(tuples) for column in zip(*tuples, strict=True)):
-            # They say the same thing, so prefer names to numbers.
-            return min(
-                [*plain, *candidates], key=lambda i: all(map(str.isdecimal, self._values[i]))
-            )
-        if len(plain) == 1:
-            return plain[0]
-        titles = " or ".join(map(self._table.title, candidates))
-        raise UserError(
-            f"In {self._path}, the labels could be {titles}. Head the right one 'label'."
+        """If the columns say the same thing, names are preferred to numbers."""
+        rows = set(filter(all, zip(*map(self._table.column, candidates), strict=True)))
+        if any(len(set(column)) < len(rows) for column in zip(*rows, strict=True)):
+            return self._only("label", candidates)
+        candidates = sorted(candidates, key=lambda i: self._words[i] != "label")
+        return min(candidates, key=lambda i: all(map(str.isdecimal, self._values[i])))
+
+    def labels(self, rows: list[int]) -> list[str]:
+        table = self._table
+        if self.label is not None:
+            return table.names(self.label, rows)
+        labels, columns = [], {table.checked(table.title(i)): table.column(i) for i in self.one_hot}
+        for row in rows:
+            marked = [name for name, cells in columns.items() if _FLAGS.get(cells[row].lower())]
+            if len(marked) > 1:
+                problem = f": an image has one class, but this has {' and '.join(marked)}."
+                raise table.mistake(row, problem)
+            labels.append("".join(marked))
+        return labels
+
+    def splits(self) -> list[str | None]:
+        """Return each row's split: "" if the table gives none, and None if its cells are odd."""
+        if not self._split:
+            return [""] * len(self._table.rows)
+        rows = list(zip(*map(self._table.column, self._split), strict=True))
+        meanings = {cells: self._split_meant(cells) for cells in set(rows)}
+        return [meanings[cells] for cells in rows]
+
+    def _split_meant(self, cells: tuple[str, ...]) -> str | None:
+        flagged = [self._flagged_split(i) for i in self._split]
+        if all(flagged) and all(cell.lower() in _FLAGS for cell in cells):
+            marked = {s for s, cell in zip(flagged, cells, strict=True) if _FLAGS[cell.lower()]}
+            unmarked = [split for split in (TRAIN, TEST, VALIDATION) if split not in flagged]
+            found = marked or set(unmarked[:1])
+        else:
+            found = set(map(split_named, cells))
+        return (found.pop() or None) if len(found) == 1 else None
+
+    def odd_split(self, row: int) -> UserError:
+        table = self._table
+        cells = " and ".join(
+            f"{table.column(i)[row]!r} under {table.title(i)}" for i in self._split
+        )
+        return table.mistake(
+            row,
+            f": the split is {cells}, but must mean one of train, validation and test. Mend it, "
+            "or name another column, or none, with --config.columns.split.",
         )
 
-    def _mistake(self, row: Row, problem: str) -> UserError:
-        return UserError(f"{self._path}, line {row.line}: {problem}.")
-
-    def label_of(self, row: Row) -> str:
-        if self.label is not None:
-            return row.cell(self.label)
-        marked = [self._table.title(i) for i in self._one_hot if _FLAGS[row.cell(i).lower()]]
-        if len(marked) > 1:
-            raise self._mistake(row, f"an image has one class, but this has {' and '.join(marked)}")
-        return "".join(marked)
-
-    def split_of(self, row: Row) -> str:
-        if self._split is not None:
-            cell = row.cell(self._split)
-            if split := split_named(cell):
-                return split
-            raise self._mistake(
-                row, f"the split is {cell!r}, but must be train, validation or test"
-            )
-        if not self._split_flags:
-            return ""
-        marked = [split for i, split in self._split_flags.items() if _FLAGS[row.cell(i).lower()]]
-        unmarked = [s for s in (TRAIN, TEST, VALIDATION) if s not in self._split_flags.values()]
-        if len(marked) > 1 or not (marked or unmarked):
-            raise self._mistake(row, "it must be marked for exactly one split")
-        return (marked or unmarked)[0]
+    def describe(self) -> str:
+        single = {"images": self.path, "labels": self.label, "groups": self.group}
+        roles = {role: [i] for role, i in single.items() if i is not None}
+        roles |= {"one-hot labels": self.one_hot, "splits": self._split, "subjects": self.subjects}
+        used = {i for columns in roles.values() for i in columns}
+        unused = [self._table.title(i) for i, v in enumerate(self._values) if v and i not in used]
+        titles = {role: some(map(self._table.title, columns)) for role, columns in roles.items()}
+        text = ", ".join(f"{role} from {title}" for role, title in titles.items() if title)
+        return f"{text} (not used: {some(unused)})" if unused else text

@@ -1,68 +1,118 @@
-"""Finding the file that a manifest's cell names."""
+"""Finding the files that a manifest's cells name."""
 
 import collections
 import functools
 import os
-from pathlib import Path, PureWindowsPath
+from collections.abc import Iterable
+from pathlib import Path
 
-from rootleaf.input_pipeline.listing import class_name
-from rootleaf.input_pipeline.sources.walking import IMAGE_SUFFIXES, walk
+from rootleaf.errors import UserError
+from rootleaf.input_pipeline.listing import Options
+from rootleaf.input_pipeline.names import (
+    class_name,
+    names_container,
+    names_image,
+    names_masks,
+    split_named,
+)
+from rootleaf.input_pipeline.sources.masks import looks_like_mask
+from rootleaf.input_pipeline.sources.walking import HEAT_MAP_SUFFIX, ignoring, walk
+
+# On a million rows, Path costs several times as much as os.path.
+# ruff: noqa: PTH111, PTH112, PTH113, PTH118, PTH208
 
 
-def _folded(text: str) -> str:
-    return class_name(text).casefold()
+def _folded(path: str) -> str:
+    return class_name(path).casefold()
 
 
-def _spellings(name: str) -> set[str]:
-    stem, suffix = os.path.splitext(_folded(name))  # noqa: PTH122
-    return {stem + suffix, stem} if suffix in IMAGE_SUFFIXES else {stem + suffix}
+def _index(paths: Iterable[str]) -> dict[str, list[str]]:
+    """File each path under its endings, with and without the extension. "/" marks a whole one."""
+    index = collections.defaultdict(list)
+    for path in paths:
+        key = "/" + _folded(path)
+        while key:
+            index[key].append(path)
+            if names_image(key):
+                index[key.rpartition(".")[0]].append(path)
+            key = key.partition("/")[2]
+    return index
+
+
+def split_of_folder(path: str) -> str:
+    return next(filter(None, map(split_named, reversed(path.split("/")[:-1]))), "")
 
 
 class Finder:
     """A name matches in any case or spelling of accents, and without its extension."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._entries = functools.cache(self._list)
+    def __init__(self, table: Path, options: Options) -> None:
+        self._table, self._ignore = table, options.ignore
+        self.is_ignored = ignoring(f"{options.ignore},*{HEAT_MAP_SUFFIX}")
+        # The folder may be typed from beside the table, or from the current folder.
+        typed = Path(options.image_folder).expanduser()
+        folders = [f.absolute() for f in (table.parent / typed, typed) if f.is_dir()]
+        if not folders and not options.known_classes:
+            raise UserError(f"image_folder is {typed}, but {table.parent} has no such folder.")
+        self.folder = Path(os.path.normpath(folders[0] if folders else table.parent))
+        self._is_given = bool(options.image_folder and folders)
+        self._below = functools.cache(lambda f: _index(walk(f, self._ignore)[0].all_images()))
+        self._entries = functools.cache(lambda f: _index(os.listdir(f) if os.path.isdir(f) else ()))
 
-    @staticmethod
-    def _list(folder: Path) -> dict[str, list[str]]:
-        entries = collections.defaultdict(list)
-        for name in os.listdir(folder) if os.path.isdir(folder) else ():  # noqa: PTH112, PTH208
-            for key in _spellings(name):
-                entries[key].append(name)
-        return dict(entries)
+    def _at(self, folder: Path, cell: str) -> list[str]:
+        """Return the files at the end of a path that starts in `folder`."""
+        path = os.path.join(folder, os.path.expanduser(cell))
+        if os.path.isfile(path):
+            return [path]
+        paths = [str(folder)]
+        for part in cell.split("/"):
+            key = "/" + _folded(part)
+            if part in ("", ".", ".."):
+                paths = [f"{path}/{part}" for path in paths]
+            else:
+                paths = [f"{p}/{name}" for p in paths for name in self._entries(p).get(key, ())]
+        return [path for path in paths if os.path.isfile(path)]
 
-    def direct(self, cell: str) -> Path | None:
-        """Return the file at the end of `cell`'s path, which starts in the manifest's folder."""
-        typed = Path(os.path.expanduser(cell.replace("\\", "/")))  # noqa: PTH111
-        # Unlike Path's, this test takes text that is too long to be a name.
-        if os.path.isfile(self._folder / typed):  # noqa: PTH113
-            return self._folder / typed
-        path = self._folder
-        for part in typed.parts:
-            names = self._entries(path).get(_folded(part), [])
-            if len(names) != 1:
-                return None
-            path /= names[0]
-        return path if path.is_file() else None
+    def _search(self, cells: list[str], splits: list[str]) -> list[list[str]]:
+        """Find paths that start in a sub-folder, or above, as on the machine that wrote them."""
+        index, found = self._below(self.folder), []
+        for cell in map(_folded, cells):
+            endings = (cell[i:] for i, letter in enumerate(cell) if letter == "/")
+            found.append(next(filter(None, map(index.get, [cell.lstrip("./"), *endings])), []))
+        # Splits may use the same names. One that has a folder of its own is sought only there.
+        rows = list(zip(found, splits, strict=True))
+        housed = {s for paths, s in rows if s and s in map(split_of_folder, paths[:9])}
+        found = [
+            [p for p in ps[:9] if s not in housed or split_of_folder(p) == s] for ps, s in rows
+        ]
+        return [[f"{self.folder}/{path}" for path in paths] for paths in found]
 
-    @functools.cached_property
-    def _by_name(self) -> dict[tuple[str, ...], list[Path]]:
-        """Every image under each ending of its path. A whole path also stands after a ""."""
-        index = collections.defaultdict(list)
-        for path in walk(self._folder)[0].all_images():
-            folders = ["", *map(_folded, path.relative_to(self._folder).parent.parts)]
-            for name in _spellings(path.name):
-                for start in range(len(folders) + 1):
-                    index[(*folders[start:], name)].append(path)
-        return dict(index)
+    def _beside(self, cells: list[str]) -> list[Path]:
+        """Return those of the folder above and the folders in it where the paths could start."""
+        above = self.folder.parent
+        folders = [] if self._is_given else [above, *above.glob("[!.]*/")]
+        folders = [f for f in folders if f != self.folder and os.access(f, os.R_OK | os.X_OK)]
+        return [f for f in folders if all(self._at(f, cell) for cell in cells[:3])]
 
-    def anywhere(self, cell: str) -> list[Path]:
-        """Return the images that `cell` could mean if its path starts in some other folder.
+    def find(self, cells: list[str], splits: list[str]) -> list[list[str]]:
+        """Return the files that each cell could mean. `splits` are the rows', or ""."""
+        cells = [cell.replace("\\", "/") for cell in cells]
+        found = [self._at(self.folder, cell) for cell in cells]
+        # Search only if no path starts here, so that a missing file gets no stand-in.
+        is_searched = not any(found)
+        if is_searched:
+            found = self._search(cells, splits)
+        if not any(found):
+            above = self.folder.parent
+            folders = [f for f in self._beside(cells) if f == above or names_container(f.name)]
+            return [[path for folder in folders for path in self._at(folder, c)] for c in cells]
 
-        That is a sub-folder, or a folder above, perhaps on the machine that wrote the manifest.
-        """
-        parts = tuple(map(_folded, PureWindowsPath(cell).parts))
-        keys = [parts, *(("", *parts[start:]) for start in range(1, len(parts)))]
-        return next(filter(None, map(self._by_name.get, keys)), [])
+        cell, first = next((c, Path(ps[0])) for c, ps in zip(cells, found, strict=True) if ps)
+        if not self._is_given and (is_searched or not names_image(cell)) and looks_like_mask(first):
+            rivals = (Path(self._at(folder, cell)[0]) for folder in self._beside([cell]))
+            if names_masks(first.parent.name) or not all(map(looks_like_mask, rivals)):
+                raise UserError(
+                    f"In {self._table}, {cell} leads to {first}, which looks like a mask. "
+                    "Name the folder of the photos with --config.image_folder=FOLDER."
+                )
+        return found

@@ -9,31 +9,32 @@ from pathlib import Path
 
 from rootleaf import console
 from rootleaf.errors import some
-from rootleaf.input_pipeline.listing import class_name
 
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)")
+# How spreadsheets, pandas and databases write a missing value. NA alone may be a name.
+MISSING = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|NaN|nan|N/A|n/a|<NA>|NULL|\\N|")
 
 
-def _tidy(cell: str) -> str:
-    text = class_name(" ".join(cell.replace("\0", "").split()))
-    return "" if _SPREADSHEET_ERROR.fullmatch(text) else text
+def loosely(name: str) -> str:
+    """Return what is left of a name that has been typed, or been through a spreadsheet."""
+    name = " ".join(name.split()).casefold()
+    number = re.fullmatch(r"0*([0-9]+)(\.0+)?", name)  # pandas writes 2.0 in a column with a gap
+    return number[1] if number else name
 
 
 def _identity(label: str) -> str:
     """Case matters only in a single letter, where it may be the very thing to learn."""
-    plain = (
-        label if len(label) == 1 and not label.isdecimal() else unicodedata.normalize("NFKC", label)
-    )
-    return plain.casefold() if len(plain) > 1 else plain
+    if len(label) == 1 and not label.isdecimal():
+        return label
+    return unicodedata.normalize("NFKC", label).casefold()
 
 
 def spellings(path: Path, cells: Iterable[str]) -> dict[str, str]:
     """Map each cell to its class name: the commonest way of writing it, or "" for no label."""
     counts = collections.Counter(cells)
-    tidied = {cell: _tidy(cell) for cell in counts}
-    if all(re.fullmatch(r"(-?\d+(\.0+)?)?", label) for label in tidied.values()):
-        # pandas writes whole numbers as 1.0 once their column has a gap.
-        tidied = {cell: label.partition(".")[0] for cell, label in tidied.items()}
+    tidied = {cell: "" if MISSING.fullmatch(cell) else " ".join(cell.split()) for cell in counts}
+    numbers = set(tidied.values()) - {"", "NA"}
+    if len(numbers) > 1 and all(re.fullmatch(r"-?\d+(\.0+)?", label) for label in numbers):
+        tidied = {cell: name.partition(".")[0].removeprefix("NA") for cell, name in tidied.items()}
 
     ways: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for cell, label in tidied.items():
@@ -46,6 +47,4 @@ def spellings(path: Path, cells: Iterable[str]) -> dict[str, str]:
     lone = [repr(name) for name, total in totals.items() if total == 1]
     if lone and statistics.median(totals.values()) >= 5:
         console.warn(f"In {path}, these labels are used once, and may be slips: {some(lone)}")
-    if gaps := [repr(name) for name in totals if name.casefold() in ("nan", "null", "n/a")]:
-        console.warn(f"In {path}, {some(gaps)} is taken as a class. An empty cell means no label.")
     return {cell: names[_identity(label)] for cell, label in tidied.items()}
