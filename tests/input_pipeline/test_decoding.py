@@ -105,6 +105,7 @@ def test_floats_need_a_range(tmp_path):
     assert read_image(path, (-1, 1))[0, :, 0].tolist() == [0, 255, 255]
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [17_321, 100_000])
 def test_a_huge_image_is_judged_by_its_header(side):
     problem = Decoder(8).attempt(png(side, side, 1, 0, b"")).problem

@@ -4,10 +4,11 @@ import unicodedata
 
 import numpy as np
 import pytest
-from helpers import CLASSES, cli, dataset_of, picture, save, write_photos
+from helpers import CLASSES, cli, dataset_of, picture, recipe, save, write_photos
 from PIL import Image
 
 from rootleaf import UserError
+from rootleaf.input_pipeline.dataset import load_dataset
 
 
 def lay_out(root, paths):
@@ -101,6 +102,13 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (tmp_path / "data/b/again").symlink_to(".")
     (tmp_path / "data/b/up").symlink_to("../..")
     assert given(dataset_of(tmp_path / "data")) == [":a", ":b"]
+
+
+def test_a_class_may_share_its_name_with_a_split(tmp_path):
+    lay_out(tmp_path, "train/train/1.png train/bus/1.png test/train/1.png test/bus/1.png")
+    first = dataset_of(tmp_path)
+    assert given(first) == ["test:bus", "test:train", "train:bus", "train:train"]
+    assert load_dataset(tmp_path, recipe(), saved=first.samples).samples == first.samples
 
 
 def test_a_drive_whose_inodes_are_all_zero(tmp_path, monkeypatch):

@@ -94,6 +94,7 @@ def test_ordinary_ways_of_saving_give_the_same_data(
     "text",
     [
         "sep=;\npath;label\nimages/a1.png;x\nimages/a2.png;y\nTotal: 2",
+        "path,label\nimages/a1.png,x\0\nimages/a2.png,y",
         "id,breed\na1,x\na2,y",
         "path,label,label_name\nimages/a1.png,0,x\nimages/a2.png,1,y",
         "path,label,category,notes\nimages/a1.png,x,z,fine\nimages/a2.png,y,z",
@@ -200,6 +201,7 @@ def test_spellings_of_one_label_are_one_class(folder, labels, classes):
         '"","file","species"\n"1","a1","x"\n"2","a2","NA"\n"3","b2",NA',
         "path,label\na1,x\na2,NA\nb2,NaN",
         "path,label\na1,0\na2,1\nb2,NA",
+        "file,Unlabeled,p,q\na1,0,1,0\na2,0,0,1\nb2,1,0,0",
     ],
 )
 def test_a_missing_value_is_no_class(folder, text):

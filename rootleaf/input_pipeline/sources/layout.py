@@ -9,12 +9,18 @@ from rootleaf.input_pipeline.names import names_container, names_unlabelled, spl
 from rootleaf.input_pipeline.sources.walking import Folder
 
 
+def _is_class(folder: Folder, known: Collection[str]) -> bool:
+    """CIFAR-100 has a class named "train" inside a split of that name."""
+    holds_classes = any(child.name in known for child in folder.children)
+    return folder.name in known and not (split_named(folder.name) and holds_classes)
+
+
 def unwrap(folder: Folder, levels: int, known: Collection[str]) -> Folder:
     """Step through folders that hold only one other, as unpacking an archive leaves them."""
     while len(folder.children) == 1:
         (child,) = folder.children
         wraps = child.height >= levels and (len(child.children) > 1 or not child.images)
-        if not wraps or child.name in known or len(folder.images) > child.count():
+        if not wraps or _is_class(child, known) or len(folder.images) > child.count():
             break
         folder = child
     return folder
@@ -35,7 +41,7 @@ def _check_one_folder_each(root: Path, splits: list[Folder]) -> None:
 def find_splits(root: Path, top: Folder, levels: int, known: Collection[str]) -> list[Folder]:
     """Return the split folders in `top`, training first. A class may be called "train" too."""
     children = [c for c in top.children if not names_unlabelled(c.name)]
-    named = [c for c in children if split_named(c.name) and c.name not in known]
+    named = [c for c in children if split_named(c.name) and not _is_class(c, known)]
     named.sort(key=lambda child: split_named(child.name) != TRAIN)
     others = [child for child in children if child not in named]
     nested = [child for child in named if child.height >= levels]
@@ -83,7 +89,7 @@ def samples_of(root: Path, classes: dict[str, Folder], split: str) -> list[Sampl
     inner = {} if split else {label: list(_inner_splits(f)) for label, f in classes.items()}
     kinds = [{own for own, _ in parts} for parts in inner.values()]
     is_split_inside = any(TRAIN in own and len(own) > 1 for own in kinds)
-    if not is_split_inside:
+    if not (is_split_inside or (kinds and all(own == {TRAIN} for own in kinds))):
         return [
             Sample(path, label, split) for label, f in classes.items() for path in f.all_images()
         ]

@@ -177,6 +177,7 @@ def _class_names(path: Path, entries: list[_Entry]) -> dict[str, str]:
             "Give that class a name, or leave those cells empty."
         )
     withheld = {name for name in spelt.values() if _UNKNOWN.fullmatch(name)} - trained
+    withheld |= {name for name in trained if name.lower() in ("unlabeled", "unlabelled")}
     return {cell: "" if name in withheld else name for cell, name in spelt.items()}
 
 

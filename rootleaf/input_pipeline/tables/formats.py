@@ -55,7 +55,7 @@ def read_text(path: Path) -> tuple[str, bool]:
     except UnicodeDecodeError:
         text, is_windows_1252 = content.decode("cp1252", "replace"), True
     text = re.sub(r"\r\n?", "\n", text.rstrip("\0\x1a"))
-    if "\0" in text:
+    if "\0" in text[:16]:  # a binary file, or UTF-16 with no byte-order mark
         raise UserError(f"{path} is not a table that we can read. Save it as CSV in UTF-8.")
     return _COMMENT.sub("", text), is_windows_1252
 
@@ -70,7 +70,7 @@ def _text(value: Any) -> str:
 
 def _rows(records: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Row]:
     for line, record in records:
-        cells = [unescape_cell(cell.strip().strip("\ufeff\u200b")) for cell in record]
+        cells = [unescape_cell(cell.strip().strip("\0\ufeff\u200b")) for cell in record]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -106,8 +106,13 @@ def _json(path: Path) -> Sheet:
     if text.lstrip().startswith("["):
         records = list(enumerate(json.loads(text), 1))
     else:
-        lines = enumerate(text.split("\n"), 1)
-        records = [(number, json.loads(line)) for number, line in lines if line.strip()]
+        records = []
+        for number, line in enumerate(text.split("\n"), 1):
+            try:
+                if line.strip():
+                    records.append((number, json.loads(line)))
+            except json.JSONDecodeError as error:
+                raise UserError(f"Cannot read {path}, line {number}: {error.msg}.") from error
     titles = list({title: None for _, record in records for title in record})
     return Sheet(_rows((n, [_text(r.get(title)) for title in titles]) for n, r in records), titles)
 

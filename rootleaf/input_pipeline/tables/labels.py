@@ -16,7 +16,7 @@ MISSING = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NAME\?|NUM!|NULL!)|NaN|nan|N/A|n
 
 def loosely(name: str) -> str:
     """Return what is left of a name that has been typed, or been through a spreadsheet."""
-    name = " ".join(name.split()).casefold()
+    name = " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
     number = re.fullmatch(r"0*([0-9]+)(\.0+)?", name)  # pandas writes 2.0 in a column with a gap
     return number[1] if number else name
 
