@@ -13,11 +13,12 @@ IMAGE_SUFFIXES = tuple(
 TABLE_SUFFIXES = tuple(".csv .tsv .tab .txt .xlsx .xlsm .json .jsonl .ndjson .parquet".split())
 
 _SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training", "trainset", "trn"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev"), VALIDATION),
-    **dict.fromkeys(("eval", "evaluation", "validationset"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "testset", "holdout"), TEST),
+    **dict.fromkeys(("train", "training", "trn"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), VALIDATION),
+    **dict.fromkeys(("eval", "evaluation"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "holdout"), TEST),
 }
+_AFTER_SPLIT = re.compile("(set|data|dataset|images|imgs|dir|folder|labels)$")  # as in testset
 _MASK_WORDS = frozenset(
     "mask masks seg segs segmentation segmentations trimap trimaps annotation annotations "
     "gt truth groundtruth labels labelmaps depth thumbs thumbnails".split()
@@ -48,7 +49,8 @@ def names_image(text: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def split_named(text: str) -> str:
     """Return the split that a name such as "seg_train" or "Valid" means, or ""."""
-    found = {_SPLIT_WORDS[word] for word in words(text) if word in _SPLIT_WORDS}
+    stems = (_AFTER_SPLIT.sub("", word) for word in words(text))
+    found = {_SPLIT_WORDS[stem] for stem in stems if stem in _SPLIT_WORDS}
     return found.pop() if len(found) == 1 else ""
 
 
@@ -59,7 +61,7 @@ def names_masks(text: str) -> bool:
 def names_container(text: str) -> bool:
     """Whether a folder's name, such as "images_part_2" or "test1", says nothing of a class."""
     found = set(words(text))
-    return bool(found) and not found - _CONTAINER_WORDS - _MASK_WORDS - _SPLIT_WORDS.keys()
+    return bool(found) and all(map(split_named, found - _CONTAINER_WORDS - _MASK_WORDS))
 
 
 def names_unlabelled(text: str) -> bool:

@@ -119,6 +119,14 @@ def test_a_table_that_contradicts_the_folders_needs_a_choice(tmp_path):
     assert dataset_of(tmp_path, columns={"label": "label"}).classes == ["a", "b"]
 
 
+def test_a_table_beside_class_folders_may_give_only_subjects(tmp_path):
+    images = [f"{'ab'[i % 2]}/scans/{i}.png" for i in range(40)]
+    rows = "".join(f"{i}.png,{i // 4}\n" for i in range(40))
+    dataset = dataset_of(write(tmp_path, " ".join(images), {"who.csv": f"file,patient\n{rows}"}))
+    sides = {(images.index(sample.path) // 4, sample.split) for sample in dataset.samples}
+    assert (dataset.classes, len(sides), len(dataset.splits["validation"])) == (["a", "b"], 10, 8)
+
+
 def test_a_runs_fields_do_not_bind_other_data(tmp_path):
     config = recipe(columns={"label": "dx"}, image_folder="scans", label_pattern="^(.)_")
     write(tmp_path, "a/1.png b/2.png", {"other.csv": "path,label\na/1.png,a\nb/2.png,b"})
@@ -129,7 +137,9 @@ def test_a_runs_fields_do_not_bind_other_data(tmp_path):
 
 def test_paths_may_start_in_an_image_folder_beside_the_tables_own(tmp_path):
     write(tmp_path, "images/a/1.png images/b/2.png", {"meta/train.txt": "a/1\nb/2"})
-    assert dataset_of(tmp_path / "meta/train.txt").classes == ["a", "b"]
+    dataset = dataset_of(tmp_path / "meta/train.txt")
+    assert dataset.classes == ["a", "b"]
+    assert (tmp_path / "images/a/1.png").as_posix() in dataset.reading
 
 
 def test_ids_are_sought_in_their_own_split_and_a_missing_file_gets_no_stand_in(tmp_path):

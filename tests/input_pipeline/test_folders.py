@@ -48,6 +48,7 @@ def given(dataset):
         ("mask/1.png no_mask/1.png", ":mask :no_mask"),
         ("a/day1/1.png a/day2/1.png b/day1/1.png b/day2/1.png", ":a :a :b :b"),
         ("a/1.png b/1.png maps/1-a.heatmap.png a/2-b.heatmap.png", ":a :b"),
+        ("traindata/a/1.png traindata/b/1.png testdata/a/1.png", "test:a train:a train:b"),
         ("10/1.png 2/1.png [x]/1.png", ":10 :2 :[x]"),
     ],
 )
@@ -210,7 +211,7 @@ def test_inspect_reports_counts_skipped_files_and_leaks(tmp_path, capsys):
 
     summary = json.loads(report.read_text())
     assert summary["classes"] == CLASSES
-    assert summary["reading"] == "class folders in train, val."
+    assert summary["reading"] == "class folders in train, val (=1+1, berry, lime)."
     assert summary["splits"]["validation"] == {"=1+1": 1, "berry": 1, "lime": 2}
     assert summary["leaks"] == [{"path": "val/lime/copy.png", "same_as": "train/lime/0.png"}]
     skipped = {item["path"] for item in summary["skipped"]}

@@ -95,6 +95,8 @@ def test_ordinary_ways_of_saving_give_the_same_data(
     [
         "sep=;\npath;label\nimages/a1.png;x\nimages/a2.png;y\nTotal: 2",
         "path,label\nimages/a1.png,x\0\nimages/a2.png,y",
+        '"file" "species"\n"1" "a1" "x"\n"2" "a2" "y"',
+        "id,image,choice\n7,/data/files/?d=images/a1.png,x\n8,/data/files/?d=images/a2.png,y",
         "id,breed\na1,x\na2,y",
         "path,label,label_name\nimages/a1.png,0,x\nimages/a2.png,1,y",
         "path,label,category,notes\nimages/a1.png,x,z,fine\nimages/a2.png,y,z",
@@ -161,6 +163,7 @@ def test_an_ambiguous_table_gets_a_message(folder, text, message):
         ("label,is_test", "0", "1"),
         ("label,test", "", "1.0"),
         ("label,is_valid,is_test", "False,False", "False,True"),
+        ("label,is_holdout", "F", "T"),
         ("label,is_test", "N", "Y"),
         ("label,is_training_image", "yes", "no"),
     ],

@@ -90,7 +90,8 @@ def _merge(
 
     An image keeps the label of its class folder, which the tables must agree with.
     """
-    listing = list_tables([table.path for table in tables], root, options)
+    folder_labels = {image.name: image.label for image in images if image.label}
+    listing = list_tables([table.path for table in tables], root, options, folder_labels)
     names = some(table.path.relative_to(root).as_posix() for table in tables)
     listed: dict[str, Sample] = {}
     for sample in listing.samples:

@@ -61,7 +61,9 @@ def _no_labels(root: Path, paths: Sequence[str], found: str, options: Options) -
         message += f" To read just one of its folders, add --config.ignore={','.join(others[:3])}"
     matches = (re.match(_NAME_BEFORE_NUMBER, Path(path).name) for path in paths)
     labels = sorted({match[1] for match in matches if match})
-    example = f" would find {some(labels)}" if 1 < len(labels) <= len(paths) / 2 else " is one"
+    example = (
+        f" would find {some(labels)}" if 1 < len(labels) <= len(paths) / 2 else ", for example"
+    )
     return UserError(
         f"{message}\nFor labels in the files' names, give a regular expression whose group finds "
         f"them: --config.label_pattern='{_NAME_BEFORE_NUMBER}'{example}."
@@ -70,7 +72,7 @@ def _no_labels(root: Path, paths: Sequence[str], found: str, options: Options) -
 
 def _list_images(
     root: Path, tree: Folder, options: Options
-) -> tuple[list[Sample], set[Folder], list[str]]:
+) -> tuple[list[Sample], set[Folder], str]:
     """Return the splits' images, some perhaps unlabelled, the class folders and the reading."""
     levels, known = options.levels, set(options.known_classes)
     known |= {name.split("/")[0] for name in known}
@@ -85,7 +87,7 @@ def _list_images(
         if options.label_pattern and (by_name := _by_pattern(part, split, own, options)):
             own, classes = by_name, {}
             ways["labels from label_pattern"].append(part.path)
-        elif classes:
+        elif len(classes) > 1 or known & classes.keys():
             ways["class folders"].append(part.path)
             holders = [part, *part.children] if levels == 2 else [part]
             empty = [f for holder in holders for f in holder.imageless_children if not f.tables]
@@ -96,10 +98,9 @@ def _list_images(
         folders |= set(classes.values())
         if split == TRAIN:
             known |= {name for label in classes for name in (label, label.split("/")[0])}
-    reading = [
-        f"{way} in {some(paths)}." if any(paths) else f"{way}." for way, paths in ways.items()
-    ]
-    return samples, folders, reading
+    reading = [f"{way} in {some(paths)}" if any(paths) else way for way, paths in ways.items()]
+    labels = sorted({sample.label for sample in samples} - {""})
+    return samples, folders, f"{'; '.join(reading)} ({some(labels, 3)}). " if ways else ""
 
 
 def _check_splits(root: Path, samples: Sequence[Sample], options: Options) -> None:
@@ -159,6 +160,6 @@ def list_folder(root: Path, options: Options) -> Listing:
         lambda i: root / labelled[i].name,
         skipped=skipped,
         groups=groups,
-        reading=" ".join([*reading, from_tables]),
+        reading=reading + from_tables,
         unlabelled=unlabelled,
     )

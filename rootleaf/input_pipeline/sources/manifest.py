@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rootleaf.errors import UserError, some
@@ -106,7 +106,11 @@ def _locate(
 
 
 def _labels(
-    table: Table, columns: Columns, names: dict[int, str], options: Options
+    table: Table,
+    columns: Columns,
+    names: dict[int, str],
+    options: Options,
+    folder_labels: Mapping[str, str],
 ) -> tuple[list[str], str]:
     """Return the images' labels, and their origin if that is no column."""
     if columns.label is not None or columns.one_hot:
@@ -114,6 +118,8 @@ def _labels(
         if "label" not in options.columns:
             _check_one_class_each(table, list(names), labels)
         return labels, ""
+    if folder_labels:
+        return [folder_labels.get(name, "") for name in names.values()], ""
     if options.label_pattern and any(labels := list(map(options.label_in, names.values()))):
         return labels, ", labels from label_pattern"
     folders = [class_name(f"/{name}".split("/")[-2]) for name in names.values()]
@@ -122,14 +128,16 @@ def _labels(
     return [""] * len(names), ", no labels"
 
 
-def _read(table: Table, root: Path, options: Options) -> tuple[list[_Entry], list[Skipped], str]:
+def _read(
+    table: Table, root: Path, options: Options, folder_labels: Mapping[str, str]
+) -> tuple[list[_Entry], list[Skipped], str]:
     """Return the rows that name an image, those that should but do not, and the reading."""
     finder, own_split = Finder(table.path, options), _table_split(table.path, root)
-    columns = Columns(table, options, finder)
+    columns = Columns(table, options, finder, needs_labels=not folder_labels)
     splits = columns.splits()
     names, skipped = _locate(table, columns, [s or own_split for s in splits], finder, root)
-    labels, origin = _labels(table, columns, names, options)
-    if names and not any(labels) and own_split != TEST:
+    labels, origin = _labels(table, columns, names, options, folder_labels)
+    if names and not any(labels) and own_split != TEST and not folder_labels:
         raise UserError(
             f"{table.path} has no labels. Name their column with --config.columns.label, or "
             "find them in the files' names with --config.label_pattern."
@@ -149,7 +157,10 @@ def _read(table: Table, root: Path, options: Options) -> tuple[list[_Entry], lis
             if not (MISSING.fullmatch(cells[row]) or _UNKNOWN.fullmatch(cells[row]))
         )
         entries.append(_Entry(table.path, line, embedded, name, label, group, split, own))
-    return entries, skipped, columns.describe() + origin
+    reading = columns.describe() + origin
+    if entries and Path(entries[0].name).is_absolute():
+        reading += f"; the first image is {entries[0].name}"
+    return entries, skipped, reading
 
 
 def _fill_splits(entries: list[_Entry], root: Path) -> None:
@@ -206,14 +217,22 @@ def _labelled(entries: list[_Entry]) -> tuple[list[_Entry], list[_Entry]]:
     return list(labelled.values()), unlabelled
 
 
-def list_tables(paths: Sequence[Path], root: Path, options: Options) -> Listing:
-    """Read the tables at `paths` as one source. The samples' names start at `root`."""
+def list_tables(
+    paths: Sequence[Path],
+    root: Path,
+    options: Options,
+    folder_labels: Mapping[str, str] | None = None,
+) -> Listing:
+    """Read the tables at `paths` as one source. The samples' names start at `root`.
+
+    `folder_labels`, by image, serve a table that gives only splits or subjects.
+    """
     entries, skipped = [], []
     orders: list[list[str]] = []
     readings = collections.defaultdict(list)
     for path in paths:
         table = read_manifest(path, options)
-        own_entries, own_skipped, reading = _read(table, root, options)
+        own_entries, own_skipped, reading = _read(table, root, options, folder_labels or {})
         entries += own_entries
         skipped += own_skipped
         readings[reading].append(path.relative_to(root).as_posix())

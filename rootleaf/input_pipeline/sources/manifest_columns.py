@@ -15,7 +15,7 @@ _FLAGS = {
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", ""), False),
 }
 _FLAG_TITLE = re.compile(
-    r"(is|in|for)?(val|valid|validation|train|training|test)(?:image|img|set)?"
+    r"(is|in|for)?(val|valid|validation|train|training|test|holdout)(?:image|img|set)?"
 )
 _BOX_TITLE = re.compile(r"(roi|b?box)?([xy](min|max|center)?|w|h|width|height)")
 _NUMBER = re.compile(r"-?[\d.]+")
@@ -39,7 +39,7 @@ def _given_columns(table: Table, options: Options) -> dict[str, list[int]]:
 class Columns:
     """Gives each role its columns, by number. A column that has one role is free for no other."""
 
-    def __init__(self, table: Table, options: Options, finder: Finder) -> None:
+    def __init__(self, table: Table, options: Options, finder: Finder, needs_labels: bool) -> None:
         self._table = table
         # Notes and totals fill one or two cells, and must not count against a column.
         rows = [row.cells for row in table.rows if len(row.cells) >= table.width]
@@ -59,7 +59,8 @@ class Columns:
         self._split = self._split or self._take("split", filter(self._marks_split, self._free))
         fits_pattern = options.label_pattern and any(map(options.label_in, self._values[self.path]))
         if not (labels or self.one_hot or fits_pattern):
-            labels = self._take("label", self._unexplained())
+            last_resort = table.named("subject", "group") if needs_labels else []
+            labels = self._take("label", self._unexplained() or last_resort)
         self.label = self._best_label(labels) if labels else None
         self.subjects = self._take("subject", table.named("subject"))
         groups = self._take("group", table.named("group"))
@@ -116,7 +117,7 @@ class Columns:
             is_unique = len(self._values[i]) == self._count > (2 if i in numbers else 20)
             if not (is_unique or (is_box and i in box) or self._asks_split(i)):
                 left.append(i)
-        return [i for i in left if i not in table.named("subject", "group")] or left
+        return [i for i in left if i not in table.named("subject", "group")]
 
     def _only(self, role: str, candidates: list[int]) -> int:
         """Return the one candidate, or the one that has the role's very name."""

@@ -21,6 +21,8 @@ from rootleaf.input_pipeline.sources.walking import HEAT_MAP_SUFFIX, ignoring, w
 # On a million rows, Path costs several times as much as os.path.
 # ruff: noqa: PTH111, PTH112, PTH113, PTH118, PTH208
 
+_MOST_NAMESAKES = 9  # a name that more files share is ambiguous whatever its split
+
 
 def _folded(path: str) -> str:
     return class_name(path).casefold()
@@ -77,15 +79,21 @@ class Finder:
         """Find paths that start in a sub-folder, or above, as on the machine that wrote them."""
         index, found = self._below(self.folder), []
         for cell in map(_folded, cells):
-            endings = (cell[i:] for i, letter in enumerate(cell) if letter == "/")
+            # A path may also end a URL's query, as in ?d=images/1.jpg.
+            endings = ("/" + cell[i + 1 :] for i, letter in enumerate(cell) if letter in "/=")
             found.append(next(filter(None, map(index.get, [cell.lstrip("./"), *endings])), []))
         # Splits may use the same names. One that has a folder of its own is sought only there.
-        rows = list(zip(found, splits, strict=True))
-        housed = {s for paths, s in rows if s and s in map(split_of_folder, paths[:9])}
-        found = [
-            [p for p in ps[:9] if s not in housed or split_of_folder(p) == s] for ps, s in rows
-        ]
-        return [[f"{self.folder}/{path}" for path in paths] for paths in found]
+        housed = {
+            split
+            for paths, split in zip(found, splits, strict=True)
+            if split and split in map(split_of_folder, paths[:_MOST_NAMESAKES])
+        }
+        files = []
+        for paths, split in zip(found, splits, strict=True):
+            if split in housed and len(paths) <= _MOST_NAMESAKES:
+                paths = [path for path in paths if split_of_folder(path) == split]
+            files.append([f"{self.folder}/{path}" for path in paths[:2]])
+        return files
 
     def _beside(self, cells: list[str]) -> list[Path]:
         """Return those of the folder above and the folders in it where the paths could start."""

@@ -108,7 +108,10 @@ def _table(path: Path, sheet: Sheet, rows: list[Row], is_header: HeaderTest) -> 
         return Table(path, sheet.titles, rows, len(sheet.titles), sheet)
     if header := _find_header(rows[:TOP_ROWS], is_header):
         rows = [row for row in rows if row.line > header.line and row.cells != header.cells]
-        return Table(path, header.cells, rows, len(header.cells), sheet)
+        titles = header.cells
+        if all(len(c) == len(titles) + 1 and c[0].isdecimal() for _, c in rows[:TOP_ROWS]):
+            titles = ["", *titles]  # R's write.table gives its row numbers no title
+        return Table(path, titles, rows, len(titles), sheet)
     width = statistics.mode(len(row.cells) for row in reversed(rows[:TOP_ROWS]))
     return Table(path, [], rows, width, sheet)
 
