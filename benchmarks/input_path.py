@@ -22,23 +22,23 @@ def measure(data: str) -> dict[str, float]:
 
     from rootleaf.input_pipeline.batching import Feed, Layout
     from rootleaf.input_pipeline.dataset import load_dataset
-    from rootleaf.runtime import devices
     from rootleaf.settings.loading import load_recipe
 
     settings = {"image_size": SIZE, "split.validation_fraction": 0}
-    _, config = load_recipe("finetune", settings)
+    config = load_recipe("finetune", settings).config
     psutil.cpu_percent()
     start = time.perf_counter()
     dataset = load_dataset(data, config)
     prepare_seconds, busy = time.perf_counter() - start, psutil.cpu_percent()
 
     layout = Layout(BATCH, block_steps=3)
-    feed = Feed(dataset, layout, 0, devices.mesh(), resident=False, threads=os.cpu_count())
+    feed = Feed(dataset, layout, 0, resident=False, threads=os.cpu_count())
     blocks = range(feed.steps_per_epoch // layout.block_steps)
     process, peak = psutil.Process(), 0
     for epoch in range(3):  # the last is timed
         start = time.perf_counter()
-        for block in feed.blocks(epoch, blocks):
+        first = epoch * feed.steps_per_epoch
+        for block, _ in feed.blocks(first, first + len(blocks) * layout.block_steps):
             jax.block_until_ready(block)
             peak = max(peak, process.memory_info().rss)
     return {

@@ -127,6 +127,8 @@ def time_ours(name: str, flags: argparse.Namespace, folder: Path) -> Turn:
 def peer_precisions(name: str, precision: str, earlier: list[Turn]) -> list[str]:
     if precision != "auto":
         return ["float32" if name == "predict" else precision]  # as ours predicts
+    if not ON_GPU and "bf16" not in Path("/proc/cpuinfo").read_text():
+        return ["float32"]  # PyTorch's emulated bfloat16 is over ten times slower
     both = ["float32", "bfloat16"]
     if not earlier:
         return both

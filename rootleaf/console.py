@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import logging
 import re
 import sys
 import time
@@ -43,6 +44,21 @@ def warn(message: str, details: Sequence[str] = (), limit: int = 20) -> None:
     if len(details) > limit:
         lines.append(f"  and {len(details) - limit:,} more")
     say("\n".join(lines))
+
+
+@contextlib.contextmanager
+def quiet_absl() -> Iterator[None]:
+    """Silence the logger of Orbax and tfds for a while, and leave logging as it was."""
+    from absl.logging import get_absl_logger
+
+    logger, stand_in = get_absl_logger(), logging.NullHandler()
+    was_disabled, logger.disabled = logger.disabled, True
+    logging.root.addHandler(stand_in)  # with no handler there, absl would install one for good
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(stand_in)
+        logger.disabled = was_disabled
 
 
 @contextlib.contextmanager

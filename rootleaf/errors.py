@@ -1,7 +1,7 @@
 """The error for what a user can put right, and help with wording it."""
 
-import difflib
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class UserError(Exception):
@@ -18,6 +18,8 @@ class Interrupted(KeyboardInterrupt):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean ...?" if one of `known` is close to `word`, and "" otherwise."""
+    import difflib  # late, so that `python -m rootleaf` has first taken a run folder off the path
+
     if not any(map(str.isalpha, word)):
         return ""  # -1 is no slip for 1, nor 11 for 12
     # A section that two fields share makes them look alike, so only what follows is compared.
@@ -32,3 +34,15 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     names = list(names)
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+@contextlib.contextmanager
+def naming_part(part: str, form: str) -> Iterator[None]:
+    """The cause stays attached, so Python shows where in the user's code it lies."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error!s:.500}"
+        raise UserError(f"{part} failed, with {problem}\nIt must be {form}.") from error

@@ -19,7 +19,8 @@ PathLike = str | os.PathLike[str]
 # Spreadsheets run a cell that starts like this. Apostrophes already there are matched too, so
 # that adding one more can always be undone.
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
-_RUN_FILES = ("run.json", "split.csv", "eval.json", "report.html")
+_RUN_FILES = ("run.json", "split.csv", "eval.json", "score.json", "metrics.jsonl", "report.html")
+_MARK_BYTES = 1000
 
 
 def cache_folder(*parts: str) -> Path:
@@ -38,8 +39,11 @@ def cache_folder(*parts: str) -> Path:
     return folder
 
 
-def check_output(path: PathLike, *suffixes: str) -> Path:
-    """Refuse an unusable --output before the work that fills it is done."""
+def check_output(path: PathLike, *suffixes: str, mark: bytes | None = None) -> Path:
+    """Refuse an unusable --output before the work that fills it is done.
+
+    `mark` is near the start of every output of this kind. A file without it is not replaced.
+    """
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is not a file. Give the name of the file to write.")
@@ -47,6 +51,10 @@ def check_output(path: PathLike, *suffixes: str) -> Path:
         raise UserError(f"The name {path} must end in {' or '.join(suffixes)}.")
     if path.name in _RUN_FILES and path.with_name("run.json").exists():
         raise UserError(f"{path} is part of a run. Give another name.")
+    if mark and path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark not in file.read(_MARK_BYTES).replace(b"\r", b""):
+                raise UserError(f"{path} exists, and this command did not write it. Name another.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from rootleaf import console
-from rootleaf.api.training import train_config
+from rootleaf.api.training import train_recipes
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
-from rootleaf.input_pipeline.dataset import Dataset, load_dataset
+from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.methods.hierarchy.training import ROOT, folder_of, last_steps_of
 from rootleaf.reports.tables import table
 from rootleaf.runs.run_folder import RunFolder
-from rootleaf.runtime import devices
+from rootleaf.runtime import devices, memory
 from rootleaf.settings.checks import check_config
-from rootleaf.settings.loading import load_recipe
+from rootleaf.settings.data import load_for
+from rootleaf.settings.loading import Recipe, load_recipe
 from rootleaf.settings.networks import check_networks, leaf_network, main_network
-from rootleaf.training.task import Task
+from rootleaf.settings.resolving import resolve
+from rootleaf.training.experiment import make_experiment, make_learner
 from rootleaf.training.timing import seconds_per_step
 
 
@@ -95,12 +97,17 @@ def _seconds_left(config: ConfigDict, dataset: Dataset, folder: RunFolder) -> fl
         # Any labels will do for timing, if they fit both heads.
         labels = dataset.labels % 2
         dataset = dataclasses.replace(dataset, classes=["a", "b"], labels=labels, taxonomy=None)
-    return sum(steps * seconds_per_step(Task(config, net, dataset)) for net, steps in work if steps)
+    seconds = 0.0
+    for network, steps in work:
+        if steps:
+            learner = make_learner(config, network, dataset)
+            seconds += steps * seconds_per_step(make_experiment(config, folder, learner, dataset))
+    return seconds
 
 
 def _measures(folder: RunFolder) -> dict[str, float | None]:
     epochs = [point for point in folder.read_metrics() if "train_accuracy" in point]
-    found = (epochs[-1] if epochs else {}) | {"loss": None} | (folder.read_evaluation() or {})
+    found = (epochs[-1] if epochs else {}) | {"loss": None} | (folder.read_own_score() or {})
     if taxonomy := folder.read().taxonomy:
         logs = (folder.leaf(group).read_metrics() for group in taxonomy.groups_with_leaves)
         last = [point for log in logs for point in log[-1:]]
@@ -113,33 +120,33 @@ class Reproduction:
     def __init__(
         self, paper: str, data: str | None, workdir: PathLike | None, overrides: Mapping[str, Any]
     ) -> None:
+        memory.use_one_heap()
         self._paper, self._overrides = PAPERS[paper], overrides
         self._folder = Path(workdir or Path("runs", paper))
-        first, config = self._load(next(iter(self._paper.recipes)))
+        first, config, *_ = self._load(next(iter(self._paper.recipes)))
         self._source = data or config.data
         if not self._source:
             raise UserError(f"The recipe {first} needs --data. {config.data_hint}")
 
-    def _load(self, recipe: str) -> tuple[str, ConfigDict]:
-        name, config = load_recipe(
-            recipe, {**self._paper.changes.get(recipe, {}), **self._overrides}
-        )
-        check_config(config)
-        check_networks(config)
-        devices.check_batch_size(config.batch_size)
-        return name, config
+    def _load(self, name: str) -> Recipe:
+        recipe = load_recipe(name, {**self._paper.changes.get(name, {}), **self._overrides})
+        check_config(recipe.config)
+        check_networks(recipe.config)
+        devices.check_batch_size(recipe.config.batch_size)
+        return recipe
 
     def estimate(self) -> str:
         devices.cache_compilation()
         times = {}
-        for name, config in map(self._load, self._paper.recipes):
+        for name, config, *_ in map(self._load, self._paper.recipes):
             console.say(f"Timing {name}")
-            dataset = load_dataset(self._source, config)
+            dataset = load_for(config, self._source)
+            config = resolve(config, dataset.source)
             times[name] = _seconds_left(config, dataset, RunFolder(self._folder / name))
         rows = [
             [name, _duration(s)] for name, s in [*times.items(), ("in all", sum(times.values()))]
         ]
-        others = ", and the baselines," * bool(self._paper.baselines)
+        others = ", and the baselines," if self._paper.baselines else ""
         return (
             f"{table([['recipe', 'training left'], *rows])}\n"
             f"Scoring{others} and any pretraining come on top. A repeat of the command resumes."
@@ -156,11 +163,13 @@ class Reproduction:
             ).items():
                 rows.append(_row(name, "top1", score.top1, self._paper.baselines[name]))
         for recipe, figures in self._paper.recipes.items():
-            train_config(*self._load(recipe), self._source, self._folder / recipe)
+            train_recipes({self._folder / recipe: self._load(recipe)}, self._source)
             ours = _measures(RunFolder(self._folder / recipe))
             rows += [_row(recipe, key, ours.get(key), theirs) for key, theirs in figures.items()]
         changed = ", ".join(f"{field}={value}" for field, value in self._overrides.items())
-        notes = [f"Data: {self._source}"] + [f"Not the paper's settings: {changed}"] * bool(changed)
+        notes = [f"Data: {self._source}"]
+        if changed:
+            notes.append(f"Not the paper's settings: {changed}")
         return "\n".join([table(rows), "", *notes])
 
 

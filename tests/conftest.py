@@ -8,6 +8,9 @@ from helpers import FAST, write_photos
 import rootleaf
 from rootleaf.api import outcomes
 
+# So that the tests compute in float32 on every CPU, unless they ask for bfloat16.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):

@@ -6,13 +6,19 @@ import numpy as np
 from PIL import Image
 
 from rootleaf.cli.main import main
-from rootleaf.input_pipeline.dataset import load_dataset
+from rootleaf.input_pipeline.batching import Feed
 from rootleaf.runs.run_folder import RunFolder
+from rootleaf.runtime import devices
+from rootleaf.settings.data import load_for
 from rootleaf.settings.loading import load_recipe
+from rootleaf.settings.networks import main_network
+from rootleaf.settings.resolving import resolve
+from rootleaf.training.experiment import make_experiment, make_learner
 
 COLOURS = {"=1+1": (200, 40, 40), "berry": (40, 60, 180), "lime": (90, 200, 60)}
 CLASSES = sorted(COLOURS)
 FAST = {"epochs": 4, "batch_size": 8}  # on the `photos` fixture: six steps an epoch
+SGD = {"name": "sgd", "learning_rate": 0.05}
 FAST_FLAGS = [f"--config.{name}={value}" for name, value in FAST.items()]
 
 
@@ -72,11 +78,39 @@ def write_cifar(folder, classes=10, python=False, per_file=4):
 
 
 def recipe(name="tiny", **overrides):
-    return load_recipe(name, overrides)[1]
+    return load_recipe(name, overrides).config
 
 
 def dataset_of(source, **overrides):
-    return load_dataset(source, recipe(**overrides))
+    return load_for(recipe(**overrides), source)
+
+
+def experiment_of(source, name="tiny", **overrides):
+    config = resolve(recipe(name, **overrides), str(source))
+    dataset = load_for(config, source)
+    learner = make_learner(config, main_network(config, len(dataset.classes), None), dataset)
+    return make_experiment(config, RunFolder("unused"), learner, dataset)
+
+
+def first_state(experiment):
+    variables = experiment.initial_variables(experiment)
+    return jax.device_get(jax.jit(experiment.learner.create_state)(variables))
+
+
+def first_block(experiment):
+    return next(Feed(experiment.dataset, experiment.learner.layout, 0, resident=True).blocks(0, 1))[
+        0
+    ]
+
+
+def take_steps(experiment, stop, state=None, block=None):
+    """Return the state and the metrics after training up to `stop`, within the first block."""
+    state = devices.replicate(jax.tree.map(np.array, state or first_state(experiment)))
+    settings = experiment.hyperparameters, np.int32(stop)
+    (result,) = experiment.learner.train_steps(
+        [state], [settings], [block or first_block(experiment)]
+    )
+    return jax.device_get(result)
 
 
 def contents(dataset):
@@ -103,7 +137,8 @@ def assert_trees(a, b, atol=0.0, rtol=0.0):
 def assert_same_run(a, b):
     assert_trees(weights(a), weights(b))
     assert without_speed(metrics(a)) == without_speed(metrics(b))
-    assert (a / "eval.json").read_text() == (b / "eval.json").read_text()
+    scores = [json.loads((run / "eval.json").read_text()) | {"data": ""} for run in (a, b)]
+    assert scores[0] == scores[1]
 
 
 def snapshot(folder):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from rootleaf.errors import UserError, suggestion
 
-_SOURCE = "an image folder, a CSV manifest, CIFAR's folder or archive, or tfds:NAME"
+_SOURCE = "an image folder, a table, an .npz file, CIFAR's folder or archive, or tfds:NAME"
 _OVERRIDES = "Set any field of the recipe with --config.FIELD=VALUE, such as --config.epochs=5."
 
 
@@ -64,7 +64,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     flag(train, "--config", "a recipe's name, such as resnet20, or its file", required=True)
     flag(train, "--data", f"{_SOURCE} (default: the recipe's)")
     flag(train, "--workdir", "the run folder (default: runs/RECIPE)")
-    flag(train, "--seeds", "such as 0,1,2: train each, in WORKDIR/seed-N", type=_seeds)
+    flag(train, "--seeds", "such as 0,1,2: train each, in WORKDIR/seed-N", type=_seeds, default=[])
+    about = "FIELD=A,B,C: train with each value, in WORKDIR/FIELD=A and so on; it may be repeated"
+    flag(train, "--sweep", about, action="append", default=[])
     switch(train, "--together", "train the seeds in one program, for a small network on a GPU")
     about = "train on several hosts: the first one's HOST:PORT, or auto to ask Slurm or a TPU pod"
     flag(train, "--coordinator", about)
@@ -96,7 +98,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, list[str]]]:
     flag(predict, "--heatmaps", "draw what speaks for each image's class, into this folder")
     predict.add_argument("paths", nargs="+", metavar="PATH", help="image files and folders")
 
-    flag(export, "--format", "(default: by the name, or onnx)", choices=("onnx", "stablehlo"))
+    flag(export, "--format", "(default: by the name's suffix)", choices=("onnx", "stablehlo"))
     flag(export, "--output", "the file to write", required=True)
     flag(export, "--group", "write only the leaf of this group")
 
@@ -169,15 +171,17 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     parser, flags = _parser()
     others, overrides = _take_overrides(words)
     arguments, unknown = parser.parse_known_args(others)
-    has_recipe = hasattr(arguments, "config") or hasattr(arguments, "paper")
+    takes_fields = arguments.command in ("train", "eval", "inspect", "reproduce")
     if hasattr(arguments, "paths"):  # paths on both sides of a flag
         arguments.paths += [word for word in unknown if not word.startswith("-")]
         unknown = [word for word in unknown if word.startswith("-")]
-    if overrides and not has_recipe:
+    if overrides and not takes_fields:
         unknown += [f"--config.{field}" for field in overrides]
     if unknown:
         name = unknown[0].partition("=")[0]
-        hint = suggestion(name, flags[arguments.command]) + f" {_OVERRIDES}" * has_recipe
+        hint = suggestion(name, flags[arguments.command])
+        if takes_fields and arguments.command != "eval":
+            hint += f" {_OVERRIDES}"
         raise UserError(f"rootleaf {arguments.command} does not take {name}.{hint}")
     arguments.overrides = overrides
     if arguments.command == "train":

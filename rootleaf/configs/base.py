@@ -1,9 +1,12 @@
 """Every field of a recipe, with its default. docs/recipes.md describes them."""
 
+from typing import Any
+
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 PRETRAINED_IMAGE_SIZE = 192  # three quarters of the work of ImageNet's 224
+RESIZING: dict[str, Any] = {"interpolation": "bilinear", "fit": "stretch", "crop_fraction": 1.0}
 
 
 def get_config() -> ConfigDict:
@@ -11,9 +14,8 @@ def get_config() -> ConfigDict:
     config.seed = 0
     config.epochs = 1
     config.batch_size = 32  # over all devices
-    config.image_size = placeholder(
-        int
-    )  # None: PRETRAINED_IMAGE_SIZE, or that of a run in `weights`
+    # None: PRETRAINED_IMAGE_SIZE, or that of a run in `weights`.
+    config.image_size = placeholder(int)
     config.max_steps = placeholder(int)  # stop early, leaving the schedule alone
 
     config.data = ""  # the source when there is no --data
@@ -26,10 +28,14 @@ def get_config() -> ConfigDict:
     # Headers of a table's columns. An empty one is found by its usual names.
     config.columns = ConfigDict(dict.fromkeys(("path", "label", "split", "group", "subject"), ""))
     config.class_weights = "none"
+    config.loss = ""  # your own, as MODULE:NAME; by default, cross-entropy
     config.label_smoothing = 0.0
     config.test_views = 1  # of each image, for the finished model: 2 mirrors it, and 6 shifts too
+    config.ema_decay = 0.0  # if set, the model is a moving average of the weights
+    config.keep = "last"  # or "best": the epoch with the best validation accuracy
 
-    config.model = ConfigDict({"name": ""})  # a key of nets.BACKBONES, and that module's fields
+    # A key of nets.BACKBONES, or your own as MODULE:NAME; and that module's fields.
+    config.model = ConfigDict({"name": ""})
     config.weights = ""  # start from these, which then decide `model` and the input scaling
     config.freeze = "auto"  # train only the head on `weights`; auto does so on a CPU
 
@@ -39,9 +45,10 @@ def get_config() -> ConfigDict:
     config.split.paper_sizes = ()  # ...use these training, validation and test sizes
 
     config.preprocess = ConfigDict()
-    config.preprocess.interpolation = "bilinear"
-    config.preprocess.fit = "stretch"  # or "crop", which keeps the shape and cuts the long side
-    config.preprocess.crop_fraction = 1.0  # of a side: a random part to train, the centre to score
+    # None, for these three: as in a run that `weights` names, and otherwise as in RESIZING.
+    config.preprocess.interpolation = placeholder(str)
+    config.preprocess.fit = placeholder(str)  # "crop" keeps the shape, and cuts the long side
+    config.preprocess.crop_fraction = placeholder(float)  # of a side, that the network sees
     config.preprocess.scaling = "unit"
     config.preprocess.value_range = ()  # black and white in 16-bit and float images
 
@@ -54,12 +61,17 @@ def get_config() -> ConfigDict:
     config.augment.rotation_degrees = 0.0
     config.augment.shear_degrees = 0.0
     config.augment.colour = 0.0  # brightness, contrast and saturation each change by up to this
+    config.augment.cutout = 0.0  # the side of a blank square: under 1 a fraction, or else pixels
+    config.augment.mixup = 0.0  # the alpha of its Beta distribution
+    config.augment.cutmix = 0.0  # likewise
+    config.augment.extra = ""  # your own, as MODULE:NAME
 
     config.optimizer = ConfigDict()
-    config.optimizer.name = "adam"
+    config.optimizer.name = "adam"  # "muon", any of Optax's, or your own as MODULE:NAME
     config.optimizer.learning_rate = 1e-3
-    config.optimizer.momentum = 0.9  # Adam's first beta
+    config.optimizer.momentum = placeholder(float)  # also Adam's first beta; None: 0.9, or Optax's
     config.optimizer.backbone_rate_factor = 1.0
+    config.optimizer.weight_decay = placeholder(float)  # decoupled; None: the optimiser's own
     config.optimizer.l2 = 0.0  # as if the loss had l2 * sum(w**2), over convolution kernels
     config.optimizer.l2_dense = False  # and over dense kernels too
     config.optimizer.max_norm = 0.0  # bound on convolution kernels; 0 is none
@@ -73,7 +85,8 @@ def get_config() -> ConfigDict:
     config.schedule = ConfigDict()
     config.schedule.kind = "constant"
     config.schedule.warmup_epochs = 0.0
-    config.schedule.step_epochs = ()  # from each of these epochs, counted from 0, on...
+    config.schedule.step_fractions = ()  # from each of these shares of the run on...
+    config.schedule.step_epochs = ()  # ...or, in their place, from these epochs, counted from 0...
     config.schedule.step_factors = ()  # ...the rate is learning_rate times this
 
     config.hierarchy = ConfigDict()

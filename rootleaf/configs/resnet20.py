@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.augment.flip = True
     config.augment.shift = 0.1
     config.schedule.kind = "steps"
-    config.schedule.step_epochs = (80, 120, 160, 180)
+    config.schedule.step_fractions = (0.4, 0.6, 0.8, 0.9)  # epochs 80, 120, 160 and 180
     config.schedule.step_factors = (0.1, 0.01, 1e-3, 5e-4)  # corrected: the paper repeats 0.01
     # Ours: from Keras's CIFAR example, which the paper's recipe otherwise matches.
     config.preprocess.scaling = "pixel_mean"

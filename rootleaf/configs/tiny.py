@@ -15,5 +15,5 @@ def get_config() -> ConfigDict:
     config.model.dropout = 0.1
     config.optimizer.learning_rate = 1e-2
     config.schedule.kind = "constant"
-    config.schedule.step_epochs = config.schedule.step_factors = ()
+    config.schedule.step_fractions = config.schedule.step_factors = ()
     return config

@@ -1,25 +1,29 @@
 """A trained model, from nothing but its run folder."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from PIL import Image
 
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
-from rootleaf.inference.heat_maps import heat_map
+from rootleaf.inference.heat_maps import evidence, heat_map
 from rootleaf.inference.one_network import OneNetwork
 from rootleaf.inference.root_and_leaves import RootAndLeaves
 from rootleaf.inference.search import best_columns
 from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.input_pipeline.decoding import Encoded, is_dim
 from rootleaf.input_pipeline.parallel import decode_slabs
+from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.runs.run_folder import RunFolder
 from rootleaf.runtime import devices
+from rootleaf.training.evaluation import NetworkRunner, embedding_of, logits_of
 
 Picture = PathLike | bytes | np.ndarray | Image.Image
 Result = TypeVar("Result")
@@ -38,7 +42,10 @@ def _encoded(picture: Picture) -> Encoded:
 
 
 class Model:
-    """`classes` holds the names, in label order. `groups` is empty if the run has none."""
+    """`classes` holds the names, in label order. `groups` is empty if the run has none.
+
+    `network` is the Linen module, and `variables` are its own. With leaves, they are the root's.
+    """
 
     def __init__(self, workdir: PathLike, memory_limit_gb: float | None = None) -> None:
         self._folder = RunFolder(workdir)
@@ -52,6 +59,19 @@ class Model:
             self.networks = RootAndLeaves(self._folder, record, memory_limit_gb)
         else:
             self.networks = OneNetwork(self._folder, record)
+        self.network: Classifier = record.network
+        self.variables: Variables = self.networks.variables
+        self._logits = NetworkRunner(logits_of, self.network)
+        self._features = NetworkRunner(embedding_of, self.network)
+        # The partial is this model's own, so that what JAX compiles for it is freed with it.
+        self._evidence = jax.jit(functools.partial(evidence), static_argnums=0)
+
+    @functools.cached_property
+    def history(self) -> dict[str, np.ndarray]:
+        """The log as columns of one length, with NaN where a point lacks a value."""
+        points = self._folder.read_metrics()
+        names = dict.fromkeys(name for point in points for name in point)
+        return {name: np.array([point.get(name, np.nan) for point in points]) for name in names}
 
     def check_has_groups(self) -> None:
         if not self.groups:
@@ -76,7 +96,12 @@ class Model:
     def _results(
         self, images: Iterable[Picture], run: Callable[[np.ndarray], Iterable[Result]]
     ) -> Iterator[Result]:
-        one_array = isinstance(images, np.ndarray) and images.ndim < 4
+        if isinstance(images, np.ndarray | jax.Array):
+            images = np.asarray(images)
+        # [N, height, width] is a batch of grey images, unless its last axis could be colours.
+        one_array = isinstance(images, np.ndarray) and (
+            images.ndim < 3 or (images.ndim == 3 and images.shape[-1] <= 4)
+        )
         if one_array or isinstance(images, str | os.PathLike | bytes | Image.Image):
             raise UserError("A model takes a list of images. For one, pass [image].")
         pictures = list(images)
@@ -90,24 +115,38 @@ class Model:
     def _table(
         self, images: Iterable[Picture], run: Callable[[np.ndarray], np.ndarray], columns: int
     ) -> np.ndarray:
-        scores = np.fromiter(self._results(images, run), np.dtype((np.float32, (columns,))))
-        return np.exp(scores, out=scores)
+        return np.fromiter(self._results(images, run), np.dtype((np.float32, (columns,))))
+
+    def logits(self, images: Iterable[Picture]) -> np.ndarray:
+        """Return [images, classes]. A root and leaves give the logarithms of the probabilities."""
+        if isinstance(self.networks, RootAndLeaves):
+            return self._table(images, self.networks.scores, len(self.classes))
+        run = functools.partial(self._logits, self.networks.on_devices)
+        return self._table(images, run, len(self.classes))
+
+    def features(self, images: Iterable[Picture]) -> np.ndarray:
+        """Return [images, width]: the embeddings that the head sees."""
+        run = functools.partial(self._features, self.networks.on_devices)
+        return self._table(images, run, len(self.variables["params"]["head"]["kernel"]))
 
     def probabilities(self, images: Iterable[Picture]) -> np.ndarray:
         """Return [images, classes] for paths, encoded bytes, Pillow images or uint8 arrays."""
-        return self._table(images, self.networks.scores, len(self.classes))
+        scores = self._table(images, self.networks.scores, len(self.classes))
+        return np.exp(scores, out=scores)
 
     def group_probabilities(self, images: Iterable[Picture]) -> np.ndarray:
         """Return [images, groups]. A root gives this with no leaf."""
         self.check_has_groups()
-        return self._table(images, self.networks.group_scores, len(self.groups))
+        return np.exp(self._table(images, self.networks.group_scores, len(self.groups)))
 
     def draw_heat_maps(self, pixels: np.ndarray, labels: Sequence[int]) -> list[Image.Image]:
         """Return Grad-CAM for each of the resized images and its label."""
         drawn = {}
         taxonomy = self.networks.taxonomy  # by group, so that each leaf is loaded once
         for i in np.argsort(taxonomy.group_of[list(labels)] if taxonomy else labels).tolist():
-            drawn[i] = heat_map(*self.networks.deciding(labels[i]), pixels[i])
+            network, variables, output = self.networks.deciding(labels[i])
+            heat = self._evidence(network, variables, output, pixels[i])
+            drawn[i] = heat_map(np.asarray(heat), pixels[i], network.crop)
         return [drawn[i] for i in range(len(labels))]
 
     def heat_maps(self, images: Iterable[Picture]) -> list[Image.Image]:

@@ -10,7 +10,12 @@ from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.runs.run_folder import Record, RunFolder
 from rootleaf.runtime import devices
-from rootleaf.training.evaluation import LogProbabilities, batch_size_for, logits_of
+from rootleaf.training.evaluation import (
+    NetworkRunner,
+    batch_size_for,
+    log_probabilities_of,
+    logits_of,
+)
 
 _SLAB_BATCHES = 8
 
@@ -19,17 +24,17 @@ class OneNetwork:
     def __init__(self, folder: RunFolder, record: Record) -> None:
         self.taxonomy, self._network = record.taxonomy, record.network
         self.variables = folder.checkpoints.restore_model()
-        self._run = LogProbabilities(self._network)
+        self._run = NetworkRunner(log_probabilities_of, self._network)
         side = decoder_for(record.config).image_size
         self.slab_images = _SLAB_BATCHES * batch_size_for((side, side, 3), 2**20)
         self.weight_bytes = sum(value.nbytes for value in jax.tree.leaves(self.variables))
 
     @functools.cached_property
-    def _on_devices(self) -> Variables:
+    def on_devices(self) -> Variables:
         return devices.replicate(self.variables)
 
     def scores(self, pixels: np.ndarray) -> np.ndarray:
-        return self._run(self._on_devices, pixels)
+        return self._run(self.on_devices, pixels)
 
     def _by_group(self, scores: np.ndarray) -> np.ndarray:
         assert self.taxonomy
@@ -51,7 +56,7 @@ class OneNetwork:
         return np.where(best == -np.inf, -1, labels), best, group_scores
 
     def deciding(self, label: int) -> tuple[Classifier, Variables, int]:
-        return self._network, self._on_devices, label
+        return self._network, self.on_devices, label
 
     def traced(self, pixels: jax.Array) -> jax.Array:
         return jax.nn.softmax(logits_of(self._network, self.variables, pixels))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from rootleaf.errors import UserError
 from rootleaf.inference.search import Leaves, Search
@@ -15,8 +14,8 @@ from rootleaf.input_pipeline.dataset import decoder_for
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.runs.run_folder import Record, RunFolder
 from rootleaf.runtime import devices, memory
-from rootleaf.settings.networks import leaf_network, parameter_count
-from rootleaf.training.evaluation import LogProbabilities, logits_of
+from rootleaf.settings.networks import parameter_count
+from rootleaf.training.evaluation import NetworkRunner, log_probabilities_of, logits_of
 
 _SLAB_SHARE = 1 / 16  # of the limit, for images that wait for their leaves
 _MOST_SLAB_IMAGES = 8192
@@ -38,14 +37,16 @@ class RootAndLeaves:
             raise UserError(f"memory_limit_gb is {memory_limit_gb}, but must be more than 0.")
         assert record.taxonomy
         self.taxonomy, self._folder, self._config = record.taxonomy, folder, record.config
-        self._root, self._leaf = record.network, leaf_network(record.config, record.taxonomy)
-        self._run_root = LogProbabilities(self._root, batch_size)
-        self._run_leaf = LogProbabilities(self._leaf, batch_size)
-        self.variables = devices.replicate(folder.checkpoints.restore_model())
+        self._root, self._leaf = record.network, record.leaf_network
+        self._run_root = NetworkRunner(log_probabilities_of, self._root, batch_size)
+        self._run_leaf = NetworkRunner(log_probabilities_of, self._leaf, batch_size)
+        self.variables = self.on_devices = devices.replicate(folder.checkpoints.restore_model())
+        leaves = self.taxonomy.groups_with_leaves
+        self._stamps = {group: folder.leaf(group).checkpoints.latest_stamp() for group in leaves}
         memory.release()
 
         self._is_limited = memory_limit_gb is not None
-        free = psutil.virtual_memory().available / 2 + psutil.Process().memory_info().rss
+        free = memory.available_bytes() / 2 + memory.process_bytes()
         self._limit = memory_limit_gb * 1e9 if memory_limit_gb else free
         image_bytes = 3 * decoder_for(record.config).image_size ** 2
         self.slab_images = min(
@@ -63,19 +64,25 @@ class RootAndLeaves:
 
     def read_leaf(self, group: int) -> Variables:
         checkpoints = self._folder.leaf(group).checkpoints
-        if checkpoints.latest_step() is None:
+        stamp = self._stamps[group]
+        if stamp != checkpoints.latest_stamp():
+            raise UserError(
+                f"{self._folder.path} has trained on since it was loaded, so its leaves may no "
+                "longer go with its root. Load it again."
+            )
+        if stamp is None:
             raise UserError(
                 f"Leaf {group + 1} ({self.taxonomy.groups[group]}) of {self._folder.path} is not "
                 "trained. Repeat the train command, or use the root alone: predict --level=group."
             )
-        return checkpoints.restore_model()
+        return checkpoints.restore_model(stamp[0])
 
     @functools.cached_property
     def _loaded_leaf(self) -> Callable[[int], Variables]:
         """Keep as many leaves as fit. One more is in memory, twice, while it is being loaded."""
         if devices.on_cpu():
             memory.release()
-            taken = psutil.Process().memory_info().rss + _WORKING_BYTES
+            taken = memory.process_bytes() + _WORKING_BYTES
             room = (self._limit * (1 - _SLAB_SHARE) - taken) / devices.count()
         else:
             room = min(self._limit, devices.memory_bytes()) / 2

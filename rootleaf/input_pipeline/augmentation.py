@@ -9,6 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from ml_collections import ConfigDict
 
 _LUMA = (0.299, 0.587, 0.114)
 _COLOUR, _CROP = 1, 2  # the draws that a key gives, beside the warp's
@@ -66,15 +67,14 @@ class Augmentation:
         epoch: jax.Array | int = 0,
     ) -> jax.Array:
         """Augment square `images` from 0 to 255, with one key for each, and `scale` them."""
-        # An image's own pixels say in which epochs it is mirrored, wherever it falls in the order.
-        odd = (
-            (images.astype(jnp.int32).sum((1, 2, 3)) + epoch) % 2 if self.alternate_flips else None
-        )
+        pixel_sums = images.astype(jnp.int32).sum((1, 2, 3)) if self.alternate_flips else None
         images = images.astype(jnp.float32)
         # Colour needs the pixels' own units, and a mean image fits only before they move.
         images = scale(jax.vmap(self._recolour)(keys, images) if self.colour else images)
-        if odd is not None:
-            images = _mirrored(odd, images)
+        if pixel_sums is not None:
+            # The sum stands for the image: wherever it falls in the order, it is mirrored in
+            # every other epoch.
+            images = _mirrored((pixel_sums + epoch) % 2, images)
         if self.shift_pixels or 0 < self.crop < images.shape[1]:
             images = jax.vmap(self._cut)(keys, images)
         upright = not (self.rotation_degrees or self.shear_degrees)
@@ -84,6 +84,11 @@ class Augmentation:
             return _mirrored(jax.vmap(lambda key: self.draw(key, 1)[0][1, 1] < 0)(keys), images)
         matrices, offsets = jax.vmap(lambda key: self.draw(key, images.shape[1]))(keys)
         return jax.vmap(warp_upright if upright else warp)(images, matrices, offsets)
+
+
+def augmentation_for(config: ConfigDict) -> Augmentation:
+    names = {field.name for field in dataclasses.fields(Augmentation)} - {"crop"}
+    return Augmentation(**{name: config.augment[name] for name in names}, crop=config.image_size)
 
 
 def _mirrored(chosen: jax.Array, images: jax.Array) -> jax.Array:

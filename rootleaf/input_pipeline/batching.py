@@ -1,9 +1,13 @@
-"""Which images each step sees, and getting them to the device a block of steps at a time."""
+"""Which images each step sees, and getting them to the device.
+
+They go a block at a time: the batches of several consecutive steps.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +15,8 @@ import numpy as np
 
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from rootleaf.input_pipeline.parallel import prefetched
+from rootleaf.runtime import devices
 
 ORDER, INIT, STEP, PRETRAIN = range(4)  # the streams of randomness that a seed gives
 
@@ -27,8 +30,8 @@ def epoch_order(key: jax.Array, epoch: int, count: int) -> jax.Array:
     return jax.random.permutation(jax.random.fold_in(key, epoch), count)
 
 
-class Block(NamedTuple):
-    """Consecutive batches, as [devices, steps, micro-batches, images, ...].
+class Batch(NamedTuple):
+    """[micro-batches, images, ...] on one device. A block of them is [devices, steps, ...].
 
     Each input is flat, because accelerators pad a last axis of three channels many times over.
     """
@@ -47,7 +50,7 @@ class Layout:
     block_steps: int = 1
 
     def steps_for(self, examples: int) -> int:
-        return -(-examples // self.batch_size)
+        return math.ceil(examples / self.batch_size)
 
     @property
     def positions(self) -> np.ndarray:
@@ -65,73 +68,51 @@ class Layout:
         return order[places % len(order)]
 
 
-def prefetched(
-    load: Callable[[Item], Result], items: Sequence[Item], threads: int
-) -> Iterator[Result]:
-    """Yield `load(item)` in order, working ahead in other threads."""
-    import grain
-
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
-    iterator = iter(grain.MapDataset.source(items).map(load).to_iter_dataset(options))
-    try:
-        yield from iterator
-    finally:
-        iterator.close()
-
-
-def _take(layout: Layout, data: Block, order: jax.Array, block: jax.Array) -> Block:
+def _take(layout: Layout, data: Batch, order: jax.Array, block: jax.Array) -> Batch:
     indices = layout.indices(order, block)
-    return Block(*(jnp.take(column, indices, axis=0, mode="clip") for column in data))
+    return Batch(*(jnp.take(column, indices, axis=0, mode="clip") for column in data))
 
 
 class Feed:
     """Training blocks, gathered on the device if the data is resident and streamed otherwise.
 
-    `own` is this host's places among the layout's devices, whose images alone it streams.
+    Each host streams only its own devices' images.
     """
 
     def __init__(
-        self,
-        dataset: Dataset,
-        layout: Layout,
-        seed: int,
-        mesh: jax.sharding.Mesh,
-        *,
-        resident: bool,
-        threads: int = 2,
-        own: slice = slice(None),
+        self, dataset: Dataset, layout: Layout, seed: int, *, resident: bool, threads: int = 2
     ) -> None:
         self._dataset, self._layout, self._threads = dataset, layout, threads
-        self._own = own
+        mesh = devices.mesh(layout.devices)
         self._examples = len(dataset.splits[TRAIN])
         self.steps_per_epoch = layout.steps_for(self._examples)
         self._key = stream_key(seed, ORDER)
-        self._divided = jax.NamedSharding(mesh, jax.P(*mesh.axis_names))
-        self._whole = jax.NamedSharding(mesh, jax.P())
+        self._sharded = jax.NamedSharding(mesh, jax.P(*mesh.axis_names))
+        self._replicated = jax.NamedSharding(mesh, jax.P())
         self._data = None
         if resident:
-            self._data = jax.device_put(self._read(np.arange(self._examples)), self._whole)
-            self._gather = jax.jit(_take, static_argnums=0, out_shardings=self._divided)
+            self._data = jax.device_put(self._read(np.arange(self._examples)), self._replicated)
+            self._gather = jax.jit(functools.partial(_take, layout), out_shardings=self._sharded)
 
-    def _read(self, indices: np.ndarray) -> Block:
+    def _read(self, indices: np.ndarray) -> Batch:
         rows = self._dataset.splits[TRAIN][indices]
         inputs = self._dataset.read(rows.ravel())
-        return Block(inputs.reshape(*rows.shape, -1), self._dataset.labels[rows])
+        return Batch(inputs.reshape(*rows.shape, -1), self._dataset.labels[rows])
 
-    def blocks(self, epoch: int, numbers: range) -> Iterator[Block]:
+    def _epoch_blocks(self, epoch: int, numbers: range) -> Iterator[Batch]:
         order = epoch_order(self._key, epoch, self._examples)
         if self._data is not None:
-            order = jax.device_put(order, self._whole)
-            return (self._gather(self._layout, self._data, order, number) for number in numbers)
+            order = jax.device_put(order, self._replicated)
+            return (self._gather(self._data, order, number) for number in numbers)
         host_order = np.asarray(order)
 
-        def load(number: int) -> Block:
-            block = self._read(self._layout.indices(host_order, number)[self._own])
-            return jax.device_put(block, self._divided)
+        def load(number: int) -> Batch:
+            block = self._read(self._layout.indices(host_order, number)[devices.own()])
+            return jax.device_put(block, self._sharded)
 
-        return prefetched(load, numbers, self._threads)
+        return prefetched(load, numbers, self._threads, ahead=self._threads)
 
-    def spans(self, step: int, stop: int) -> Iterator[tuple[Block, int]]:
+    def blocks(self, step: int, stop: int) -> Iterator[tuple[Batch, int]]:
         """Yield the blocks for `step` up to `stop`, each with the step at which it is used up."""
         length = self._layout.block_steps
         while step < stop:
@@ -139,5 +120,5 @@ class Feed:
             start = step - into
             step = min(stop, start + self.steps_per_epoch)
             numbers = range(into // length, -(-(step - start) // length))
-            for number, block in zip(numbers, self.blocks(epoch, numbers), strict=True):
+            for number, block in zip(numbers, self._epoch_blocks(epoch, numbers), strict=True):
                 yield block, min(step, start + (number + 1) * length)

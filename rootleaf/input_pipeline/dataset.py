@@ -9,10 +9,11 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from rootleaf import console
+from rootleaf.configs import base
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.input_pipeline.cache import Entry, ImageCache
 from rootleaf.input_pipeline.decoding import Decoder, array_pixel_digest, digest_of, is_dim
-from rootleaf.input_pipeline.groups import Grouping, Taxonomy, read_groups, taxonomy_of
+from rootleaf.input_pipeline.groups import Grouping, Taxonomy, taxonomy_of
 from rootleaf.input_pipeline.listing import (
     SPLITS,
     TRAIN,
@@ -102,9 +103,10 @@ class Dataset:
 
 
 def decoder_for(config: ConfigDict) -> Decoder:
-    preprocess = config.preprocess
-    side = round(config.image_size / preprocess.crop_fraction)
-    return Decoder(side, preprocess.interpolation, tuple(preprocess.value_range), preprocess.fit)
+    settings = {name: config.preprocess[name] or usual for name, usual in base.RESIZING.items()}
+    side = round(config.image_size / settings["crop_fraction"])
+    value_range = tuple(config.preprocess.value_range)
+    return Decoder(side, settings["interpolation"], value_range, settings["fit"])
 
 
 def decode_listing(listing: Listing, config: ConfigDict) -> tuple[list[Entry], Reader]:
@@ -173,10 +175,17 @@ def _label_numbers(samples: Sequence[Placed], classes: Sequence[str]) -> np.ndar
     return np.array([numbers[sample.label] for sample in samples], np.int32)
 
 
-def _options(config: ConfigDict, known_classes: Iterable[str]) -> Options:
-    columns = {role: title for role, title in config.columns.items() if title}
-    fields = config.levels, config.label_pattern, config.image_folder, config.ignore
-    return Options(*fields, columns, frozenset(known_classes))
+def _options(config: ConfigDict, known_classes: Iterable[str], is_inherited: bool) -> Options:
+    return Options(
+        config.levels or 1,
+        config.label_pattern,
+        config.image_folder,
+        config.ignore,
+        {role: title for role, title in config.columns.items() if title},
+        frozenset(known_classes),
+        is_inherited,
+        has_levels=config.levels is not None,
+    )
 
 
 def _reading(listing: Listing, config: ConfigDict) -> str:
@@ -231,26 +240,23 @@ def load_dataset(
     grouping: Grouping | None = None,
     *,
     saved: Sequence[Placed] = (),
+    needs_groups: bool = False,
 ) -> Dataset:
-    """`grouping` stands in for the file that `config.groups` names.
+    """`grouping` takes the place of any groups that the source has.
 
     `saved` is the split of a run that is being continued, which is followed and not drawn again.
     """
     name = absolute_source(source)
-    if config.groups and not (scoring or grouping):
-        grouping = read_groups(config.groups)
-    if config.levels is None:
-        nested = grouping.names_are_nested if grouping else config.hierarchy.kind != "flat"
-        config.levels = 2 if nested else 1
     known_classes = scoring.classes if scoring else {sample.label for sample in saved}
-    listing = list_source(source, _options(config, known_classes))
+    is_inherited = scoring.inherits_fields if scoring else bool(saved)
+    listing = list_source(source, _options(config, known_classes, is_inherited))
     reading = _reading(listing, config)
     console.say(f"Read as: {reading}")
     if scoring:
         listing, saved = needed_for(scoring, listing), scoring.saved
     else:  # before the decoding, which may be long
         labels_given = sorted({s.label for s in listing.samples if s.split in ("", TRAIN)})
-        taxonomy_of(labels_given, grouping, listing.groups, config)
+        taxonomy_of(labels_given, grouping, listing.groups, needs_groups)
     entries, read = decode_listing(listing, config)
     skipped = _check_entries(name, listing, entries)
 
@@ -284,7 +290,9 @@ def load_dataset(
         {split: np.array(members[split], np.int32) for split in SPLITS if split in members},
         lambda rows: read(order[rows]),
         skipped,
-        scoring.taxonomy if scoring else taxonomy_of(classes, grouping, listing.groups, config),
+        scoring.taxonomy
+        if scoring
+        else taxonomy_of(classes, grouping, listing.groups, needs_groups),
         reading,
         listing.unlabelled,
     )

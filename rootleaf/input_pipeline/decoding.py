@@ -171,6 +171,11 @@ def _copy(image: Image.Image) -> Image.Image:
         ) from error
 
 
+def rgb_pixels(image: Image.Image) -> np.ndarray:
+    """Return what the decoder makes of a Pillow image, before resizing."""
+    return np.asarray(_to_rgb(_copy(image), ())[0])
+
+
 def _pixel_digest(stream: IO[bytes], rgb: Image.Image) -> str:
     """Hash a JPEG at one scale whatever `rgb` has, so that runs of any image_size agree."""
     stream.seek(0)

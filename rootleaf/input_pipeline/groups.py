@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.files import PathLike
@@ -152,7 +151,7 @@ def read_groups(path: PathLike) -> Grouping:
 
 
 def taxonomy_of(
-    classes: Sequence[str], grouping: Grouping | None, own: Mapping[str, str], config: ConfigDict
+    classes: Sequence[str], grouping: Grouping | None, own: Mapping[str, str], is_needed: bool
 ) -> Taxonomy | None:
     """Group `classes` by the file if there is one, and else by the data's `own` groups."""
     taxonomy = None
@@ -160,7 +159,7 @@ def taxonomy_of(
         taxonomy = grouping.taxonomy(classes)
     elif all(name in own for name in classes):
         taxonomy = Taxonomy([own[name] for name in classes], [""] * len(classes))
-    if config.hierarchy.kind == "flat" and not config.hierarchy.group_loss:
+    if not is_needed:
         return taxonomy if taxonomy and len(taxonomy.groups) > 1 else None
     if taxonomy is None:
         raise UserError(

@@ -30,8 +30,9 @@ class Options:
     image_folder: str = ""
     ignore: str = ""
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # titles, by role
-    # Those of the stored run that the data is for. Its fields may be meant for another source.
-    known_classes: frozenset[str] = frozenset()
+    known_classes: frozenset[str] = frozenset()  # of the stored run that the data is for
+    is_inherited: bool = False  # from that run, so the fields may be meant for another source
+    has_levels: bool = False  # whether `levels` was given
 
     def __post_init__(self) -> None:
         try:

@@ -69,3 +69,8 @@ def names_unlabelled(text: str) -> bool:
     found = set(words(text))
     rest = found - _UNLABELLED_WORDS
     return rest != found and not rest - _CONTAINER_WORDS - {"seg", "to", "single"}
+
+
+def is_one_to_one(rows: set[tuple[str, ...]] | set[tuple[str, str]]) -> bool:
+    """Whether the columns name the same things: each name goes with one in every other column."""
+    return all(len(set(column)) == len(rows) for column in zip(*rows, strict=True))

@@ -1,15 +1,37 @@
-"""Decoding many images on every core."""
+"""Reading and decoding images ahead of their use, on every core."""
 
 import collections
+import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from rootleaf.input_pipeline.decoding import Decoded, Decoder, Encoded
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 _TASK_IMAGES = 8
 _MOST_AHEAD = 512
+
+
+def prefetched(
+    load: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
+) -> Generator[Result, None, None]:
+    """Yield `load(item)` in order, while other threads work on up to `ahead` later items."""
+    pool = ThreadPoolExecutor(threads)
+    pending: collections.deque[Future[Result]] = collections.deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def decode_slabs(
@@ -21,22 +43,12 @@ def decode_slabs(
     """
     workers, remaining = os.cpu_count() or 1, iter(images)
     ahead = max(2 * workers, min(slab_size, _MOST_AHEAD) // _TASK_IMAGES)
-    pool = ThreadPoolExecutor(workers)
 
     def decode(task: list[Encoded]) -> list[Decoded]:
         return [decoder.attempt(encoded, hash_pixels) for encoded in task]
 
-    def results() -> Iterator[Decoded]:
-        pending: collections.deque[Future[list[Decoded]]] = collections.deque()
-        while task := list(itertools.islice(remaining, _TASK_IMAGES)):
-            pending.append(pool.submit(decode, task))
-            if len(pending) > ahead:
-                yield from pending.popleft().result()
-        while pending:
-            yield from pending.popleft().result()
-
-    decoded = results()
-    try:
-        yield from iter(lambda: list(itertools.islice(decoded, slab_size)), [])
-    finally:
-        pool.shutdown(cancel_futures=True)
+    tasks = iter(lambda: list(itertools.islice(remaining, _TASK_IMAGES)), [])
+    with contextlib.closing(prefetched(decode, tasks, workers, ahead)) as results:
+        decoded = itertools.chain.from_iterable(results)
+        while slab := list(itertools.islice(decoded, slab_size)):
+            yield slab

@@ -30,6 +30,7 @@ class Scoring(NamedTuple):
     taxonomy: Taxonomy | None
     saved: Sequence[Placed]
     splits: Sequence[str]  # the first of these that exists will be scored
+    inherits_fields: bool = True  # those that say how to read it are the run's, and may not fit
 
 
 def follow_saved(samples: Sequence[Placed], saved: Sequence[Placed], scoring: bool) -> list[str]:

@@ -78,7 +78,9 @@ class Cdbn(Backbone):
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
-        maps = self.probed(lax.stop_gradient(_Stack(self.first_layers, name=FROZEN)(whiten(x))))
+        maps = self.perturb(
+            "feature_map", lax.stop_gradient(_Stack(self.first_layers, name=FROZEN)(whiten(x)))
+        )
         # Ours: sparse probabilities are too faint to train on until they are standardised.
         x = self.norm(1e-5, train=train)(name="norm")(maps)
         hidden = dense_layers(flatten(x), self.dense_widths, self.dropout, he_normal, train, keys)

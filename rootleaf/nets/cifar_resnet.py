@@ -15,8 +15,8 @@ from rootleaf.nets.residual import ResidualBlock
 _KERAS_EPSILON = 1e-3
 
 
-def _no_norm(name: str) -> Callable[[jax.Array], jax.Array]:
-    return lambda x: x
+def _no_norm(name: str) -> None:
+    return None
 
 
 class CifarResNet(Backbone):
@@ -42,14 +42,17 @@ class CifarResNet(Backbone):
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
         conv = functools.partial(Conv, kernel_init=self.kernel_init)
         norm = self.norm(_KERAS_EPSILON, train=train) if self.batch_norm else _no_norm
-        x = nn.relu(norm(name="stem_norm")(conv(self.width, name="stem")(x)))
-        block = self.rematerialised(ResidualBlock)
-        for stage in range(3):
-            width = self.width * 2**stage
-            for i in range((self.depth - 2) // 6):
-                layers = ((width, 3, 2 if stage and not i else 1), (width, 3, 1))
-                name = f"stage{stage + 1}_block{i + 1}"
-                x = block(layers, conv, norm, normalise_shortcut=False, name=name)(x)
-        x = self.probed(x)
+        x = nn.relu(conv(self.width, name="stem")(x, norm(name="stem_norm")))
+        blocks = (self.depth - 2) // 6
+        for stage in 1, 2, 3:
+            width, first = self.width * 2 ** (stage - 1), 1
+            if stage > 1:  # its first block halves the map, so it is not like the others
+                layers, first = ((width, 3, 2), (width, 3, 1)), 2
+                block = self.rematerialised(ResidualBlock)
+                x = block(layers, conv, norm, False, name=f"stage{stage}_block1")(x)
+            if first <= blocks:
+                layers, name = ((width, 3, 1), (width, 3, 1)), f"stage{stage}_block{first}-{blocks}"
+                x = self.apply_stack(ResidualBlock(layers, conv, norm, False, name=name), x)
+        x = self.perturb("feature_map", x)
         embedding = Dropout(self.dropout, name="dropout")(x.mean((1, 2)), train=train, keys=keys)
         return Features(embedding, x)

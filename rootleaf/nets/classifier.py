@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rootleaf.nets import stacks
+from rootleaf.nets.batch_norm import BatchNorm
 from rootleaf.nets.initializers import glorot_uniform
-from rootleaf.nets.layers import BatchNorm, centre_crop
+from rootleaf.nets.layers import centre_crop
 
 Variables = dict[str, Any]
 Block = TypeVar("Block", bound=nn.Module)
 
-FROZEN = "frozen"  # a module of this name is neither decayed nor constrained
-PROBES = "probes"  # a collection that only heat maps pass in
+FROZEN = "frozen"  # parameters under a module of this name are never updated
+MASKED_LOGIT = -1e9  # an output with this has no probability, and so no gradient
 
 
 class FirstLayer(NamedTuple):
@@ -31,26 +33,24 @@ class FirstLayer(NamedTuple):
 
 class Features(NamedTuple):
     embedding: jax.Array  # [images, width], the head's input
-    feature_map: jax.Array  # [images, height, width, channels], the last one
-
-
-class Outputs(NamedTuple):
-    logits: jax.Array  # [images, classes], float32
-    feature_map: jax.Array
+    feature_map: jax.Array | None  # [images, height, width, channels], the last one
 
 
 class Backbone(nn.Module):
     """Everything below the head. It computes in the dtype of its input, with float32 weights.
 
-    `keys` holds one dropout key per image. Without it, Linen's "dropout" stream is used.
+    `keys` holds one dropout key per image. Without it, Linen's "dropout" stream is used. The
+    last feature map goes through `self.perturb("feature_map", ...)`, for heat maps.
     """
 
     axis_name: str | None = None  # the device axis that BatchNorm averages over
     fixed_statistics: bool = False  # BatchNorm uses its running averages in training too
     remat: bool = False  # recompute each block in the backward pass, to save memory
+    unroll: bool = False  # lay a stack of blocks out in full, which is for taking gradients
 
     smallest_image: ClassVar[int] = 1
     norm_momentum: ClassVar[float] = 0.99  # Keras's
+    stock_layers: ClassVar[bool] = False  # on a CPU, their gradients must stay out of loops
 
     @property
     def kernel_init(self) -> Callable[..., jax.Array]:
@@ -66,7 +66,7 @@ class Backbone(nn.Module):
         return {}
 
     @nn.nowrap
-    def norm(self, epsilon: float, *, train: bool) -> Callable[..., nn.Module]:
+    def norm(self, epsilon: float, *, train: bool) -> Callable[..., BatchNorm]:
         """Return a constructor for BatchNorm layers, with statistics over all devices."""
         return functools.partial(
             BatchNorm,
@@ -76,10 +76,11 @@ class Backbone(nn.Module):
             axis_name=self.axis_name,
         )
 
-    def probed(self, feature_map: jax.Array) -> jax.Array:
-        """Mark the last feature map. The gradient of a probe of zeros is then the map's."""
-        probe: jax.Array | None = self.get_variable(PROBES, "feature_map")
-        return feature_map if probe is None else feature_map + probe
+    @nn.nowrap
+    def apply_stack(self, stack: nn.Module, x: jax.Array) -> jax.Array:
+        if self.unroll and not self.remat:
+            return stacks.unrolled(stack, x)
+        return stacks.scanned(stack, x, remat=self.remat)
 
     @nn.nowrap
     def rematerialised(self, block: type[Block]) -> type[Block]:
@@ -93,11 +94,22 @@ class Precomputed(Backbone):
     """Stands in for a frozen backbone, whose embeddings arrive as the input."""
 
     def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Features:
-        return Features(x, x[:, None, None])
+        return Features(x, None)
+
+
+def with_batch_statistics(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """For `nn.intercept_methods`: each BatchNorm stores its batch's statistics, not an average."""
+    if isinstance(context.module, BatchNorm | nn.BatchNorm):
+        object.__setattr__(context.module, "momentum", 0.0)  # Linen made it for this one call
+    return call(*args, **kwargs)
+
+
+def is_frozen(path: jax.tree_util.KeyPath) -> bool:
+    return any(entry.key == FROZEN for entry in path)
 
 
 def without_heads(variables: Variables) -> Variables:
-    return variables | {"params": {"backbone": variables["params"]["backbone"]}}
+    return variables | {"params": {"backbone": variables["params"].get("backbone", {})}}
 
 
 class Classifier(nn.Module):
@@ -118,16 +130,21 @@ class Classifier(nn.Module):
         return self.backbone(centre_crop(x, self.crop), train=train, keys=keys)
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> Outputs:
-        embedding, feature_map = self.features(x, train=train, keys=keys)
-        embedding = embedding.astype(jnp.float32)
+    def __call__(self, x: jax.Array, *, train: bool, keys: jax.Array | None = None) -> jax.Array:
+        """Return float32 logits for scaled images."""
+        embedding = self.features(x, train=train, keys=keys).embedding.astype(jnp.float32)
         head = nn.Dense(self.classes, kernel_init=self.backbone.kernel_init, name="head")
         logits = head(embedding)
         if self.group_of:
             groups, zeros = max(self.group_of) + 1, nn.initializers.zeros
             group_logits = nn.Dense(groups, kernel_init=zeros, name="group_head")(embedding)
             logits += group_logits[:, np.array(self.group_of)]
-        return Outputs(logits, feature_map)
+        return logits
+
+    @nn.nowrap
+    def initial_variables(self, key: jax.Array, x: jax.Array) -> Variables:
+        scratch = nn.DenyList(["intermediates", "perturbations"])
+        return dict(self.init(key, x, train=False, mutable=scratch))
 
     @nn.nowrap
     def with_backbone(self, **fields: Any) -> "Classifier":

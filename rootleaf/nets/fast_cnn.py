@@ -70,5 +70,5 @@ class FastCnn(Backbone):
         for i, width in enumerate(self.widths, 1):
             x = activate(max_pool(conv(x, width, f"block{i}_conv1")), f"block{i}_norm1")
             x = activate(conv(x, width, f"block{i}_conv2"), f"block{i}_norm2")
-        x = self.probed(x)
+        x = self.perturb("feature_map", x)
         return Features(x.max((1, 2)), x)

@@ -70,7 +70,7 @@ class _Katole(Backbone):
             stage = self.rematerialised(Stage)(layers, stochastic, padding, train, name=f"stage{i}")
             x = stage(x, keys)
         x = nn.relu(Conv(self.width * self.last_multiple, 1, kernel_init=he_normal, name="mix")(x))
-        x = self.probed(x)
+        x = self.perturb("feature_map", x)
         hidden = dense_layers(flatten(x), self.dense_widths, self.dropout, he_normal, train, keys)
         return Features(hidden, x)
 

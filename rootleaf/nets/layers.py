@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from rootleaf.nets.batch_norm import BatchNorm
 from rootleaf.nets.cpu.convolution import convolve
 from rootleaf.nets.initializers import glorot_uniform
 
 
 class Conv(nn.Module):
-    """A square convolution with the parameters of `nn.Conv`."""
+    """A square convolution with the parameters of `nn.Conv`, and perhaps a `norm` after it."""
 
     features: int
     size: int = 3
@@ -24,7 +25,7 @@ class Conv(nn.Module):
     kernel_init: Callable[..., jax.Array] = glorot_uniform
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, norm: BatchNorm | None = None) -> jax.Array:
         window = (self.size, self.size)
         kernel = self.param("kernel", self.kernel_init, (*window, x.shape[-1], self.features))
         if self.padding is None:
@@ -33,41 +34,10 @@ class Conv(nn.Module):
         else:
             padding = ((self.padding, self.padding),) * 2
         y = convolve(x, kernel.astype(x.dtype), self.stride, padding)
-        if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
-        return y
-
-
-class BatchNorm(nn.Module):
-    """`nn.BatchNorm`, with its variables, as one multiply-add for each value.
-
-    That form's gradient takes three passes over the map, where the stock one takes five.
-    """
-
-    use_running_average: bool
-    momentum: float
-    epsilon: float
-    axis_name: str | None = None
-    use_scale: bool = True
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shape, values = x.shape[-1:], x.astype(jnp.float32)
-        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
-        running_variance = self.variable("batch_stats", "var", jnp.ones, shape)
-        mean, variance = running_mean.value, running_variance.value
-        if not self.use_running_average:
-            moments = jnp.stack([power.mean((0, 1, 2)) for power in (values, values * values)])
-            mean, square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
-            variance = jnp.maximum(square - mean * mean, 0)
-            for running, new in (running_mean, mean), (running_variance, variance):
-                if not self.is_initializing():
-                    running.value = self.momentum * running.value + (1 - self.momentum) * new
-        gain = lax.rsqrt(variance + self.epsilon)
-        if self.use_scale:
-            gain *= self.param("scale", nn.initializers.ones, shape)
-        offset = self.param("bias", nn.initializers.zeros, shape) - mean * gain
-        return (values * gain + offset).astype(x.dtype)
+        if not self.use_bias:
+            return norm(y) if norm else y
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        return norm(y, bias) if norm else y + bias.astype(x.dtype)
 
 
 def layer_keys(layer: nn.Module, keys: jax.Array | None, images: int) -> jax.Array:

@@ -5,26 +5,28 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 
-Layer = Callable[..., Callable[[jax.Array], jax.Array]]
+from rootleaf.nets.batch_norm import BatchNorm
+from rootleaf.nets.cpu.fusion import barrier
+from rootleaf.nets.layers import Conv
 
 
 class ResidualBlock(nn.Module):
     """relu(F(x) + shortcut(x)), where F is `layers` with a norm after each and ReLU between."""
 
     layers: tuple[tuple[int, int, int], ...]  # the features, size and stride of each convolution
-    conv: Layer
-    norm: Layer
+    conv: Callable[..., Conv]
+    norm: Callable[..., BatchNorm | None]
     normalise_shortcut: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x
         for i, layer in enumerate(self.layers, 1):
-            y = self.conv(*layer, name=f"conv{i}")(nn.relu(y) if i > 1 else y)
-            y = self.norm(name=f"norm{i}")(y)
+            y = nn.relu(y) if i > 1 else y
+            y = self.conv(*layer, name=f"conv{i}")(y, self.norm(name=f"norm{i}"))
         if x.shape != y.shape:
             stride = max(stride for _, _, stride in self.layers)
-            x = self.conv(y.shape[-1], 1, stride, name="shortcut")(x)
-            if self.normalise_shortcut:
-                x = self.norm(name="shortcut_norm")(x)
-        return nn.relu(x + y)
+            norm = self.norm(name="shortcut_norm") if self.normalise_shortcut else None
+            x = self.conv(y.shape[-1], 1, stride, name="shortcut")(x, norm)
+        # Without the barrier, a block would compute the sums of all the blocks before it again.
+        return barrier(nn.relu(x + y))

@@ -40,7 +40,7 @@ class ResNet(Backbone):
             return Conv(features, size, stride, size // 2, self.use_bias, name=name)
 
         norm = self.norm(self.norm_epsilon, train=train)
-        x = norm(name="stem_norm")(conv(64, 7, 2, "stem")(x))
+        x = conv(64, 7, 2, "stem")(x, norm(name="stem_norm"))
         x = OverlappingPool(padding=1, name="pool")(nn.relu(x), train=train, keys=keys)
         block = self.rematerialised(ResidualBlock)
         for stage, blocks in enumerate(STAGE_BLOCKS[self.depth]):
@@ -48,5 +48,5 @@ class ResNet(Backbone):
                 layers = self._layers(64 * 2**stage, 2 if stage and not i else 1)
                 name = f"stage{stage + 1}_block{i + 1}"
                 x = block(layers, conv, norm, normalise_shortcut=True, name=name)(x)
-        x = self.probed(x)
+        x = self.perturb("feature_map", x)
         return Features(x.mean((1, 2)), x)

@@ -39,7 +39,7 @@ class SimpleCnn(Backbone):
             x = Conv(width, kernel_init=self.kernel_init, name=f"conv{i}")(x)
             # ReLU commutes with dropout and the pool, and has a quarter of the work after them.
             feature_map = nn.relu(max_pool(dropout(x, conv_rate, f"conv{i}")))
-            feature_map = self.probed(feature_map) if i == 3 else feature_map
+            feature_map = self.perturb("feature_map", feature_map) if i == 3 else feature_map
             x = dropout(feature_map, pool_rate, f"pool{i}")
         x = dense_layers(
             flatten(x), self.dense_widths, self.dense_dropout, self.kernel_init, train, keys

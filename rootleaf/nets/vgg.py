@@ -47,7 +47,7 @@ class Vgg16(Backbone):
         for i, convolutions in enumerate(GROUP_CONVOLUTIONS):
             width = self.width * 2 ** min(i, 3)
             x = group(width, convolutions, self.shortcuts, name=f"group{i + 1}")(x)
-        x = feature_map = self.probed(x)
+        x = feature_map = self.perturb("feature_map", x)
         x = flatten(average_pool_to(x, self.grid) if self.grid else x)
         x = dense_layers(x, self.dense_widths, self.dropout, self.kernel_init, train, keys)
         return Features(x, feature_map)

@@ -12,15 +12,19 @@ import numpy as np
 
 from rootleaf.errors import UserError
 from rootleaf.files import PathLike
+from rootleaf.input_pipeline.decoding import digest_of
+from rootleaf.input_pipeline.groups import Taxonomy
 from rootleaf.reports.tables import table
 from rootleaf.runs.run_folder import RunFolder, settings_of
+
+MARK = b'<link rel="icon" href="data:,">\n<title>Comparison</title>'  # from its templates
 
 
 @dataclasses.dataclass
 class Family:
     settings: dict[str, Any]
     runs: list[RunFolder]
-    scores: list[dict[str, Any]]  # eval.json of each run, if they are scored
+    scores: list[dict[str, Any]]  # each run's own score, if they are scored
     name: str = ""
 
 
@@ -36,16 +40,30 @@ def _run_folders(paths: Iterable[PathLike]) -> list[RunFolder]:
     return [RunFolder(path) for path in dict.fromkeys(found)]
 
 
+def _summary(taxonomy: Taxonomy) -> str:
+    digest = digest_of(json.dumps(dataclasses.asdict(taxonomy)).encode())
+    return f"{len(taxonomy.groups):,} ({digest[:8]})"
+
+
+def _content(run: RunFolder) -> str:
+    """Identify a run's images and labels, however its seed has split them."""
+    samples = sorted((s.digest, s.label, s.given_split) for s in run.read_split())
+    return digest_of(json.dumps(samples).encode())
+
+
 def gather(paths: Iterable[PathLike]) -> list[Family]:
     families: dict[str, list[tuple[Family, set[Any]]]] = {}
     runs = _run_folders(paths)
     for run in runs:
-        record, score = run.read(), run.read_evaluation()
+        record, score = run.read(), run.read_own_score()
         settings = settings_of(record.config) | {"data": record.source}
+        if record.taxonomy:
+            settings["groups"] = _summary(record.taxonomy)
         seed = settings.pop("seed")
-        # A mean is only over runs that got as far, and were scored on as many images.
+        # A mean is only over runs that had the same data, got as far, and were scored alike.
         scored = score and [score["split"], score["count"]]
-        key = json.dumps([settings, run.checkpoints.latest_step(), scored], sort_keys=True)
+        step = run.checkpoints.latest_step()
+        key = json.dumps([settings, step, scored, _content(run)], sort_keys=True)
         alike = families.setdefault(key, [])
         if all(seed in seeds for _, seeds in alike):  # a copy of a run is not another sample
             alike.append((Family(settings, [], []), set()))
@@ -60,7 +78,9 @@ def gather(paths: Iterable[PathLike]) -> list[Family]:
         first, *others = (run.path for run in family.runs)
         seeded = others and all(p.parent == first.parent and "seed-" in p.name for p in others)
         name = (first.parent if seeded else first).relative_to(above).as_posix()
-        family.name = (above.name if name == "." else name) + ", ..." * bool(others and not seeded)
+        family.name = above.name if name == "." else name
+        if others and not seeded:
+            family.name += ", ..."
     return found
 
 
@@ -72,6 +92,14 @@ def _spread(scores: Sequence[dict[str, Any]], key: str, scale: float, places: in
     return f"{statistics.mean(values):.{places}f}{deviation}"
 
 
+def _scored_on(scores: Sequence[dict[str, Any]]) -> str:
+    if not scores:
+        return "not scored"
+    leaks = max(score.get("trained_on", 0) for score in scores)
+    text = f"{scores[0]['count']:,} {scores[0]['split']}"
+    return f"{text} ({leaks:,} trained on)" if leaks else text
+
+
 def _rows(families: Sequence[Family]) -> list[list[str]]:
     rows = [["run", "seeds", "steps", "scored on", "top-1 %", "top-5 %", "loss", "groups %"]]
     for family in families:
@@ -81,7 +109,7 @@ def _rows(families: Sequence[Family]) -> list[list[str]]:
                 family.name,
                 str(len(family.runs)),
                 f"{family.runs[0].checkpoints.latest_step() or 0:,}",
-                f"{scores[0]['count']:,} {scores[0]['split']}" if scores else "not scored",
+                _scored_on(scores),
                 _spread(scores, "top1", 100, 2),
                 _spread(scores, "top5", 100, 2),
                 _spread(scores, "loss", 1, 4),
@@ -113,7 +141,7 @@ def write_comparison(families: Sequence[Family], path: Path) -> None:
             band = (values.min(0).tolist(), values.max(0).tolist()) if len(own) > 1 else None
             lap, colour = divmod(i, len(COLOURS))
             is_root = family.settings["hierarchy.kind"] == "leaves"
-            name = family.name + " (its root)" * is_root
+            name = f"{family.name} (its root)" if is_root else family.name
             drawn.append(
                 Line(name, epochs, values.mean(0).tolist(), COLOURS[colour], lap % 2 == 1, band)
             )

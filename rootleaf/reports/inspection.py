@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, PngImagePlugin
 
 from rootleaf.files import replacing
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
 from rootleaf.reports.tables import table
+
+JSON_MARK = b'{\n "reading": '
+SHEET_MARK = b"rootleaf inspect"
 
 _SHEET_CLASSES, _SHEET_COLUMNS, _CELL, _CAPTION = 40, 5, 128, 20
 
@@ -45,13 +48,13 @@ def draw_sheet(dataset: Dataset, config: ConfigDict, path: Path) -> None:
     """Draw a row for each class: some training images as resized, and the same ones augmented."""
     import jax
 
-    from rootleaf.input_pipeline.augmentation import Augmentation
+    from rootleaf.input_pipeline.augmentation import augmentation_for
 
     classes, train = dataset.classes[:_SHEET_CLASSES], dataset.splits[TRAIN]
     chosen = [train[dataset.labels[train] == i][:_SHEET_COLUMNS] for i in range(len(classes))]
     plain = dataset.read(np.concatenate(chosen))
     keys = jax.random.split(jax.random.key(config.seed), len(plain))
-    augmented = jax.jit(Augmentation(**config.augment, crop=config.image_size))(keys, plain)
+    augmented = jax.jit(augmentation_for(config))(keys, plain)
     pairs = zip(plain, np.rint(augmented).astype(np.uint8), strict=True)
 
     half = _SHEET_COLUMNS * _CELL + _CAPTION
@@ -66,5 +69,8 @@ def draw_sheet(dataset: Dataset, config: ConfigDict, path: Path) -> None:
                 sharp = Image.Resampling.NEAREST if len(pixels) < _CELL else None
                 cell = Image.fromarray(pixels).resize((_CELL - 2,) * 2, sharp)
                 sheet.paste(cell, (side * half + column * _CELL, top + _CAPTION))
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", SHEET_MARK)
+    kind = Image.registered_extensions()[path.suffix.lower()]
     with replacing(path) as scratch:
-        sheet.save(scratch, Image.registered_extensions()[path.suffix.lower()])
+        sheet.save(scratch, kind, pnginfo=text, comment=SHEET_MARK)  # for a PNG, and for a JPEG

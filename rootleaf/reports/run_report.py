@@ -17,7 +17,7 @@ from rootleaf.reports.pages import data_uri, picture_uri, write_page
 from rootleaf.reports.plots import COLOURS, Line, chart, series
 from rootleaf.runs.model_folder import ModelFolder
 from rootleaf.runs.run_folder import RunFolder
-from rootleaf.settings.loading import flatten
+from rootleaf.settings.fields import flatten
 from rootleaf.training.evaluation import Answers, Evaluation
 
 _MISTAKES, _SAMPLES = 12, 8
@@ -99,9 +99,11 @@ def _tree(folder: RunFolder, classes: list[str], taxonomy: Taxonomy) -> list[dic
     return branches
 
 
-def _first_kernel(variables: Variables) -> np.ndarray:
+def _first_filters(variables: Variables) -> str | None:
     kernels = [v for v in jax.tree.leaves(variables["params"]) if v.ndim == 4 and v.shape[2] == 3]
-    return max(kernels, key=len)  # a 1x1 shortcut may see the pixels too
+    if not kernels:
+        return None
+    return picture_uri(draw_filters(max(kernels, key=len)))  # a 1x1 shortcut may see pixels too
 
 
 def _pretraining(folder: RunFolder) -> list[dict[str, Any]]:
@@ -136,6 +138,6 @@ def write_report(
         found=evaluation and _findings(model, dataset, evaluation),
         tree=tree,
         leaf_chart=chart("Each leaf's top-1 error", [b["line"] for b in tree], y="percent"),
-        filters=picture_uri(draw_filters(_first_kernel(model.networks.variables))),
+        filters=_first_filters(model.variables),
         pretraining=_pretraining(folder),
     )

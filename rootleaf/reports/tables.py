@@ -9,6 +9,7 @@ from rich.cells import cell_len
 from rootleaf.console import printable
 
 if TYPE_CHECKING:
+    from rootleaf.methods.baselines.running import Score
     from rootleaf.training.evaluation import Evaluation
 
 _MOST_CLASSES = 100
@@ -61,10 +62,26 @@ def evaluation_table(evaluation: "Evaluation") -> str:
         [name, *(f"{s[key]:.2%}" for key in ("precision", "recall", "f1")), f"{s['count']:,}"]
         for name, s in scores
     ]
+    leaks = f", of which {evaluation.trained_on:,} were trained on" if evaluation.trained_on else ""
     top5 = "" if evaluation.top5 is None else f", top-5 {evaluation.top5:.2%}"
     return (
         f"{table([['class', 'precision', 'recall', 'F1', 'images'], *rows])}\n{note}\n"
-        f"{_group_lines(evaluation)}"
+        f"Scored on {printable(evaluation.data)}{leaks}\n{_group_lines(evaluation)}"
         f"{evaluation.split}: {evaluation.count:,} images, top-1 {evaluation.top1:.2%}{top5}, "
         f"loss {evaluation.loss:.4f}"
     )
+
+
+def baselines_table(scores: dict[str, "Score"]) -> str:
+    rows = [
+        [
+            name,
+            f"{s.top1:.2%}",
+            f"{s.seconds:,.0f}",
+            ", ".join(f"{k}={v}" for k, v in s.settings.items()),
+        ]
+        for name, s in scores.items()
+    ]
+    _, split, images, _, _ = next(iter(scores.values()))
+    header = ["method", "top-1", "seconds", "settings"]
+    return f"{table([header, *rows])}\n\n{split}: {images:,} images"

@@ -8,35 +8,45 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from rootleaf.errors import UserError
-from rootleaf.training.evaluation import Evaluation
-from rootleaf.training.step import History
+
+LOWER_RATE = "Start a new run with a lower optimizer.learning_rate (for a CRBM, pretrain's)."
 
 _EARLY_POINTS = (1, 2, 3, 5, 10, 20, 50)
 
+Numbers = dict[str, float]
+
 
 @dataclasses.dataclass
-class Tally:
-    """Saved with each checkpoint, so a resumed run logs what an unbroken one would."""
+class Progress:
+    """Saved with each checkpoint, so a resumed run logs and keeps what an unbroken one does."""
 
     step: int = 0
-    last_point: int = 0
-    loss_since_point: float = 0.0
-    epoch_loss: float = 0.0
-    epoch_correct: float = 0.0
-    lines: int = 0
+    total_steps: int = 0
+    last_point: int = 0  # the step of the log's last line
+    since_point: Numbers = dataclasses.field(default_factory=dict)  # sums over images
+    since_epoch: Numbers = dataclasses.field(default_factory=dict)
+    latest: Numbers = dataclasses.field(default_factory=dict)  # the last step's other values
+    best: Numbers = dataclasses.field(default_factory=dict)  # the kept epoch, its top1 and its loss
     micro_batches: int = 1  # with BatchNorm, this is part of the run
-    early_start: str = ""  # the steps of the `Start` that it began from, if that was cut short
-    latest: dict[str, float] = dataclasses.field(default_factory=dict)  # for the next point
+    # If it began from unfinished networks, their steps then, such as " 40 12". Should they train
+    # on, it starts again.
+    early_start: str = ""
+    fingerprint: str = ""  # of its data, if run.json does not describe that
 
 
-def open_after(path: Path, lines: int) -> BinaryIO:
-    """Open a log to append, dropping what followed its checkpoint: those steps are taken again."""
-    file = path.open("a+b")
+def _open_at(path: Path, step: int) -> BinaryIO:
+    """Open a log to append, dropping what follows `step`: those steps are taken again."""
+    file, kept_bytes = path.open("a+b"), 0
     file.seek(0)
-    file.truncate(sum(len(file.readline()) for _ in range(lines)))
+    for line in file:
+        try:
+            if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                break
+        except ValueError:  # a line that a power cut left unwritten
+            break
+        kept_bytes += len(line)
+    file.truncate(kept_bytes)
     return file
 
 
@@ -56,7 +66,7 @@ class Curves:
         self._writer.write_event(self._event(step=step, wall_time=time.time(), **content))
         self._writer.flush()
 
-    def add(self, step: int, values: dict[str, float]) -> None:
+    def add(self, step: int, values: Numbers) -> None:
         scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
         self._write(step, summary={"value": scalars})
 
@@ -69,18 +79,18 @@ class MetricsLog:
         self,
         path: Path,
         curves: Path,
-        tally: Tally,
+        progress: Progress,
         *,
         batch_size: int,
         steps_per_epoch: int,
         every_steps: int,
     ) -> None:
-        self.tally, self._every = tally, every_steps
+        self._progress, self._every = progress, every_steps
         self._batch_size, self._per_epoch = batch_size, steps_per_epoch
-        self.last: dict[str, float] = {}
-        self._file = open_after(path, tally.lines)
-        self._curves = Curves(curves, tally.last_point + 1)
-        self._timed_from = time.perf_counter(), tally.step
+        self._file = _open_at(path, progress.last_point)
+        self._curves = Curves(curves, progress.last_point + 1)
+        self._timed_steps, self._timed_seconds = 0, 0.0  # since the last point
+        self.last: Numbers = {}
 
     def close(self) -> None:
         self._file.close()
@@ -90,54 +100,45 @@ class MetricsLog:
         """A checkpoint counts on the lines before it, so they must reach the disk first."""
         os.fsync(self._file.fileno())
 
-    def next_point(self, step: int) -> int:
-        """Return the first step after `step` that is logged."""
-        periodic = ((step // n + 1) * n for n in (self._every, self._per_epoch))
-        return min(*periodic, *(point for point in _EARLY_POINTS if point > step))
-
-    def add(self, history: History, steps: int) -> None:
-        tally = self.tally
-        for loss, correct in np.transpose(history[:2])[:steps].tolist():
-            tally.step += 1
-            if not math.isfinite(loss):
+    def add_step(self, sums: Numbers, values: Numbers, seconds: float) -> None:
+        """Count one step, and log it if it is due. An epoch's end waits for its score."""
+        progress = self._progress
+        progress.step += 1
+        for name, value in sums.items():
+            if not math.isfinite(value):
                 raise UserError(
-                    f"The loss is {loss} at step {tally.step:,}; any earlier checkpoint is intact. "
-                    "Start a new run with a lower optimizer.learning_rate."
+                    f"The {name} is {value} at step {progress.step:,}; any earlier checkpoint is "
+                    f"intact. {LOWER_RATE}"
                 )
-            tally.loss_since_point += loss
-            tally.epoch_loss += loss
-            tally.epoch_correct += correct
-        norms = {f"gradient_norm/{name}": v for name, v in history.gradient_norms.items()}
-        columns = {"learning_rate": history.learning_rate} | norms
-        tally.latest = {name: float(values[steps - 1]) for name, values in columns.items()}
-        tally.latest["images_per_second"] = self._speed(time.perf_counter())
+            progress.since_epoch[name] = progress.since_epoch.get(name, 0.0) + value
+            if name != "accuracy":  # which says little over a few steps
+                progress.since_point[name] = progress.since_point.get(name, 0.0) + value
+        self._timed_steps += 1
+        self._timed_seconds += seconds
+        speed = self._timed_steps * self._batch_size / self._timed_seconds
+        progress.latest = values | {"images_per_second": speed}
+        due = progress.step % self._every == 0 or progress.step in _EARLY_POINTS
+        if due and progress.step % self._per_epoch:
+            self.write_point()
 
-    def _speed(self, now: float) -> float:
-        then, first_step = self._timed_from
-        return (self.tally.step - first_step) * self._batch_size / (now - then)
-
-    def write_point(self, held_out: Evaluation | None = None) -> dict[str, float]:
-        tally, now = self.tally, time.perf_counter()
-        point = {
-            "step": tally.step,
-            "epoch": tally.step / self._per_epoch,
-            "loss": tally.loss_since_point / ((tally.step - tally.last_point) * self._batch_size),
-            **tally.latest,
-        }
-        point["images_per_second"] = self._speed(now) or point["images_per_second"]
-        if tally.step % self._per_epoch == 0:
+    def write_point(self, scores: Numbers | None = None) -> Numbers:
+        progress = self._progress
+        point = {"step": progress.step, "epoch": progress.step / self._per_epoch}
+        images = (progress.step - progress.last_point) * self._batch_size
+        point |= {name: total / images for name, total in progress.since_point.items()}
+        point |= progress.latest
+        if progress.step % self._per_epoch == 0:
             images = self._per_epoch * self._batch_size
-            point["train_loss"] = tally.epoch_loss / images
-            point["train_accuracy"] = tally.epoch_correct / images
-            tally.epoch_loss = tally.epoch_correct = 0.0
-        if held_out:
-            names = "loss", "top1", "top5", "top1_before_reestimation"
-            scores = {name: getattr(held_out, name) for name in names}
-            point |= {f"{held_out.split}_{k}": v for k, v in scores.items() if v is not None}
+            point |= {
+                f"train_{name}": total / images for name, total in progress.since_epoch.items()
+            }
+            progress.since_epoch = {}
+        point |= scores or {}
 
         self._file.write(json.dumps(point).encode() + b"\n")
         self._file.flush()
-        self._curves.add(tally.step, {k: v for k, v in point.items() if k not in ("step", "epoch")})
-        tally.last_point, tally.loss_since_point, tally.lines = tally.step, 0.0, tally.lines + 1
-        self._timed_from, self.last = (now, tally.step), point
+        curves = {name: value for name, value in point.items() if name not in ("step", "epoch")}
+        self._curves.add(progress.step, curves)
+        progress.last_point, progress.since_point = progress.step, {}
+        self._timed_steps, self._timed_seconds, self.last = 0, 0.0, point
         return point

@@ -1,8 +1,9 @@
 """Where one network keeps its checkpoints and logs."""
 
 import contextlib
+import ctypes
 import json
-import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from rootleaf.files import PathLike
 from rootleaf.runs.checkpoints import Checkpoints
 
 ELSEWHERE = "Nothing was changed. To start a new run, give another --workdir."
+
+_WINDOWS_PATH_LIMIT = 260
+_DEEPEST_FILE = 150  # characters below the folder, while a leaf's checkpoint is being written
 
 
 class ModelFolder:
@@ -34,9 +38,21 @@ class ModelFolder:
             raise UserError(f"{self.metrics} is damaged: {error}") from error
 
     def read_progress(self) -> dict[str, Any]:
-        return self.checkpoints.restore_progress() if self.checkpoints.latest_step() else {}
+        return self.checkpoints.restore("progress") if self.checkpoints.latest_step() else {}
+
+    def _check_path_length(self) -> None:
+        """Orbax's files lie deep, and Windows refuses long paths unless they are enabled."""
+        if sys.platform != "win32" or len(str(self.path)) + _DEEPEST_FILE < _WINDOWS_PATH_LIMIT:
+            return
+        if not ctypes.windll.ntdll.RtlAreLongPathsEnabled() & 1:
+            raise UserError(
+                f"The checkpoints in {self.path} would pass Windows' limit of "
+                f"{_WINDOWS_PATH_LIMIT} characters in a path. Give a short --workdir, such as "
+                "C:\\runs\\a, or set LongPathsEnabled in the registry."
+            )
 
     def _acquire(self, wait: bool) -> None:
+        self._check_path_length()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(blocking=False)
@@ -51,7 +67,7 @@ class ModelFolder:
     @contextlib.contextmanager
     def locked(self, wait: bool = False) -> Iterator[None]:
         """Hold the folder for one training process. This also shows that it can be written."""
-        is_new = not self.path.exists()
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self._acquire(wait)
         except OSError as error:
@@ -62,5 +78,8 @@ class ModelFolder:
             yield
         finally:
             self._lock.release()
-            if is_new and not wait and {path.name for path in self.path.glob("*")} <= {".lock"}:
-                shutil.rmtree(self.path, ignore_errors=True)  # the run never began
+            if made and not wait and {path.name for path in self.path.glob("*")} <= {".lock"}:
+                with contextlib.suppress(OSError):  # another run may use a parent by now
+                    (self.path / ".lock").unlink(missing_ok=True)  # this run never began
+                    for path in made:
+                        path.rmdir()

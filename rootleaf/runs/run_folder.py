@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -15,18 +16,18 @@ from rootleaf.files import PathLike, unescape_cell, write_csv, write_json
 from rootleaf.input_pipeline.dataset import Dataset, Placed, decoder_for
 from rootleaf.input_pipeline.groups import Taxonomy
 from rootleaf.nets.classifier import Classifier
-from rootleaf.runs.formats import FORMAT_VERSION, upgraded
+from rootleaf.runs.formats import FORMAT_VERSION, own_score_in, progress_in_record, upgraded_record
 from rootleaf.runs.model_folder import ELSEWHERE, ModelFolder
-from rootleaf.settings.loading import flatten
-from rootleaf.settings.networks import main_network
-from rootleaf.training.evaluation import Evaluation
+from rootleaf.settings.data import learns_groups
+from rootleaf.settings.fields import READING_FIELDS, flatten
+from rootleaf.settings.networks import leaf_network, main_network
 
 # These may differ when a run is continued.
 _FREE_FIELDS = {
     "max_steps",
     "data",
     "data_hint",
-    "levels",
+    *READING_FIELDS,
     "groups",
     "pretrain.data",
     "log_every_steps",
@@ -58,11 +59,22 @@ class Record:
     source: str
     fingerprint: str
     taxonomy: Taxonomy | None
-    older_progress: dict[str, Any]  # what checkpoints of format 1 leave out
+    progress: dict[str, Any]  # what older checkpoints leave to run.json
+    parent: str  # the run that `weights` named, as a whole path
+    folder: Path
+
+    def parent_run(self) -> "RunFolder | None":
+        """Return the run that this one began from, if there was one and it is still there."""
+        return find_run(self.parent)
 
     @property
     def network(self) -> Classifier:
-        return main_network(self.config, len(self.classes), self.taxonomy)
+        return main_network(self.config, len(self.classes), self.taxonomy, [self.folder])
+
+    @property
+    def leaf_network(self) -> Classifier:
+        assert self.taxonomy
+        return leaf_network(self.config, self.taxonomy, [self.folder])
 
 
 class RunFolder(ModelFolder):
@@ -74,6 +86,7 @@ class RunFolder(ModelFolder):
         self._record = self.path / "run.json"
         self._split = self.path / "split.csv"
         self._evaluation = self.path / "eval.json"
+        self._own_score = self.path / "score.json"
         self.report = self.path / "report.html"
 
     def leaf(self, group: int) -> ModelFolder:
@@ -90,7 +103,7 @@ class RunFolder(ModelFolder):
                     f"{self.path} has format version {content['format_version']}, and this "
                     f"rootleaf reads up to {FORMAT_VERSION}. Upgrade rootleaf."
                 )
-            content = upgraded(content)
+            content = upgraded_record(content)
             return Record(
                 content["recipe"],
                 ConfigDict(content["config"]),
@@ -98,14 +111,16 @@ class RunFolder(ModelFolder):
                 content["data"]["source"],
                 content["data"]["fingerprint"],
                 Taxonomy(**content["taxonomy"]) if content["taxonomy"] else None,
-                {key: content[key] for key in content.keys() & {"micro_batches"}},
+                progress_in_record(content),
+                content["parent"],
+                self.path,
             )
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self._record} is damaged, or is not ours: {error}") from error
 
     def read_progress(self) -> dict[str, Any]:
         progress = super().read_progress()
-        return progress and self.read().older_progress | progress
+        return self.read().progress | progress if progress else {}
 
     def earlier_run(self) -> Record | None:
         """Return the run already here, if any. Refuse a folder whose files we would replace."""
@@ -118,7 +133,7 @@ class RunFolder(ModelFolder):
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a folder, but {self.path} is a file.")
         ours = (self.checkpoints.folder, self.metrics, self.curves, self._split, self._evaluation)
-        stages = self.leaves, self.pretraining
+        stages = self.leaves, self.pretraining, self._own_score
         if clashes := [p.name for p in (*ours, *stages, self.report) if p.exists()]:
             raise UserError(f"{self.path} holds {clashes[0]}, but no run.json. {ELSEWHERE}")
         return None
@@ -152,16 +167,14 @@ class RunFolder(ModelFolder):
                 if keys
             ]
             change = "; ".join(changes) or "in its counts or classes"
-            hint = f"To continue it, give --data={earlier.source}\n"
-            self.refuse(
-                [f"the data has changed: {change}"], hint * (earlier.source != dataset.source)
-            )
-        config = earlier.config
-        learns_groups = config.hierarchy.kind != "flat" or config.hierarchy.group_loss
-        if learns_groups and earlier.taxonomy and dataset.taxonomy:
+            moved = earlier.source != dataset.source
+            hint = f"To continue it, give --data={earlier.source}\n" if moved else ""
+            self.refuse([f"the data has changed: {change}"], hint)
+        if learns_groups(earlier.config) and earlier.taxonomy and dataset.taxonomy:
             then, now = earlier.taxonomy.group_names, dataset.taxonomy.group_names
-            moved = [name for name, a, b in zip(dataset.classes, then, now, strict=True) if a != b]
-            self.refuse([f"these classes have changed group: {some(moved)}"] * bool(moved))
+            names = [name for name, a, b in zip(dataset.classes, then, now, strict=True) if a != b]
+            if names:
+                self.refuse([f"these classes have changed group: {some(names)}"])
 
     def write(self, recipe: str, config: ConfigDict, dataset: Dataset) -> None:
         versions = {"python": platform.python_version()}
@@ -185,7 +198,11 @@ class RunFolder(ModelFolder):
             "versions": versions,
         }
         earlier = self.earlier_run()
-        write_json(self._record, content | (earlier.older_progress if earlier else {}))
+        parent = find_run(config.weights)
+        content["parent"] = str(parent.path) if parent else ""
+        if earlier:
+            content |= {"parent": earlier.parent} | earlier.progress
+        write_json(self._record, content)
         write_csv(self._split, Placed._fields, sorted(dataset.samples))
 
     def read_split(self) -> list[Placed]:
@@ -197,13 +214,36 @@ class RunFolder(ModelFolder):
                 f"{self._split} is missing or was edited ({error}). Restore it from a copy."
             ) from error
 
-    def write_evaluation(self, evaluation: Evaluation, step: int | None) -> None:
-        content = vars(evaluation) | {"step": step, "answers": None}
-        write_json(self._evaluation, {k: v for k, v in content.items() if v is not None})
+    def steps(self) -> dict[str, Any]:
+        """Say how far the run has got, for telling later whether a score is still its model's."""
+        steps = {"step": self.checkpoints.latest_step()}
+        if leaves := [ModelFolder(path) for path in self.leaves.glob("*")]:
+            steps["leaf_steps"] = sum(leaf.checkpoints.latest_step() or 0 for leaf in leaves)
+        return steps
 
-    def read_evaluation(self) -> dict[str, Any] | None:
-        """Return eval.json, unless the run has trained on since it was written."""
+    def write_evaluation(self, scores: dict[str, Any], steps: dict[str, Any], is_own: bool) -> None:
+        """eval.json is the last score of any kind. The run's own is also kept apart."""
+        content = scores | steps
+        own = content if is_own else self.read_own_score()
+        if own:
+            write_json(self._own_score, own)
+        write_json(self._evaluation, content)
+
+    def read_own_score(self) -> dict[str, Any] | None:
+        """Return the score on the run's own held-out images, unless it has trained on since."""
         with contextlib.suppress(FileNotFoundError, ValueError):
-            content = json.loads(self._evaluation.read_bytes())
-            return content if content.get("step") == self.checkpoints.latest_step() else None
+            if self._own_score.exists():
+                score = json.loads(self._own_score.read_bytes())
+            else:
+                last, record = (
+                    json.loads(f.read_bytes()) for f in (self._evaluation, self._record)
+                )
+                score = own_score_in(last, record)
+            if score and all(score.get(name, now) == now for name, now in self.steps().items()):
+                return score
         return None
+
+
+def find_run(path: str) -> RunFolder | None:
+    """Return the run at `path`, which may instead be empty, a file or a name on a hub."""
+    return RunFolder(path) if path and Path(path, "run.json").expanduser().exists() else None

@@ -4,7 +4,9 @@ import functools
 import math
 import os
 import shutil
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +23,7 @@ Tree = TypeVar("Tree")
 
 _COMPILATION_CACHE_BYTES = 2_000_000_000
 _CPU_RESIDENT_BYTES = 400_000_000  # past this, the system's file cache serves as well
+_CPU_INFO = Path("/proc/cpuinfo")
 _ONEDNN: dict[str, Any] = {
     "xla_cpu_experimental_onednn_custom_call": True,
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE",
@@ -40,6 +43,10 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
 @functools.cache
 def cpu_options() -> dict[str, Any]:
     """Return the compiler options that hand convolutions and products to oneDNN, if XLA has it.
@@ -56,6 +63,23 @@ def cpu_options() -> dict[str, Any]:
     return _ONEDNN if "__onednn$" in (probe.as_text() or "") else {}
 
 
+@functools.cache
+def onednn_instructions() -> str:
+    """Return the best that oneDNN has on this CPU: "bfloat16", "avx512" or "avx2".
+
+    It is "" if we do not use oneDNN, and on systems other than Linux, where we cannot tell.
+    """
+    if not (cpu_options() and _CPU_INFO.exists()):
+        return ""
+    flags = set(_CPU_INFO.read_text().split())
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() != "AVX2":
+        if "avx512_bf16" in flags:
+            return "bfloat16"
+        if "avx512f" in flags:
+            return "avx512"
+    return "avx2" if "avx2" in flags else ""
+
+
 def count() -> int:
     return jax.local_device_count()
 
@@ -70,29 +94,30 @@ def own() -> slice:
     return slice(jax.process_index() * count(), (jax.process_index() + 1) * count())
 
 
-def mesh() -> jax.sharding.Mesh:
-    return jax.sharding.Mesh(np.array(jax.local_devices()), (AXIS,))
+def mesh(most: int | None = None) -> jax.sharding.Mesh:
+    """Return this host's devices, or the first `most` of them."""
+    return jax.sharding.Mesh(np.array(jax.local_devices()[:most]), (AXIS,))
 
 
-def replicate(tree: Tree) -> Tree:
-    return jax.device_put(tree, jax.NamedSharding(mesh(), jax.P()))
+def replicate(tree: Tree, most: int | None = None) -> Tree:
+    return jax.device_put(tree, jax.NamedSharding(mesh(most), jax.P()))
 
 
 def data_parallel(
-    function: Callable[..., Any], *, divided_output: bool = False, donate_first: bool = False
+    function: Callable[..., Any], *, sharded_output: bool = False, donate_first: bool = False
 ) -> Any:
-    """pmap `function(whole, whole, divided)`, whose last argument has a leading device axis.
+    """pmap `function(replicated, replicated, sharded)`: the last has a leading device axis.
 
-    Nothing checks an undivided output: `function` must make it equal on the devices of all hosts.
-    A divided one is this host's own work.
+    Nothing checks a replicated output: `function` must make it equal on the devices of all hosts.
+    A sharded one is this host's own work.
     """
     donated = (0,) if donate_first else ()
     mapped = jax.pmap(
         function,
         AXIS,
         in_axes=(None, None, 0),
-        out_axes=0 if divided_output else None,
-        devices=jax.local_devices() if divided_output else None,
+        out_axes=0 if sharded_output else None,
+        devices=jax.local_devices() if sharded_output else None,
         donate_argnums=donated,
     )
     # pmap takes no compiler options, and under jit it cannot join the shares of several hosts.
@@ -104,13 +129,20 @@ def data_parallel(
 
 
 def compute_dtype(precision: str, device: Any = None) -> jnp.dtype:
-    """bfloat16 where it is native: TPUs, and NVIDIA GPUs from Ampere on."""
-    if precision != "auto":
+    """bfloat16 where it is native: TPUs, NVIDIA GPUs from Ampere on, and some CPUs."""
+    if precision in ("float32", "bfloat16"):
         return jnp.dtype(precision)
     device = device or jax.local_devices()[0]
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    native = device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
+    if device.platform == "cpu":
+        native = precision == "auto" and onednn_instructions() == "bfloat16"
+    else:
+        major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+        native = device.platform == "tpu" or (major.isdecimal() and int(major) >= 8)
     return jnp.dtype(jnp.bfloat16 if native else jnp.float32)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
 
 
 def memory_bytes() -> float:
@@ -137,7 +169,7 @@ def announce(precision: str) -> None:
     kind = jax.local_devices()[0].device_kind
     console.say(f"Device: {total()} x {kind}, {compute_dtype(precision)}")
     if on_cpu() and shutil.which("nvidia-smi") and not jax.config.values["jax_platforms"]:
-        console.warn(
-            "NVIDIA's driver is installed, but JAX is running on the CPU. "
-            "To use a GPU, run: pip install 'jax[cuda12]'"
-        )
+        remedy = f"To use a GPU, run: pip install 'jax[cuda12]=={jax.__version__}'"
+        if sys.platform == "win32":
+            remedy = "JAX has no GPU build for Windows. To use a GPU, install rootleaf in WSL 2."
+        console.warn(f"NVIDIA's driver is installed, but JAX is running on the CPU. {remedy}")

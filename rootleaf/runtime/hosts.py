@@ -39,7 +39,7 @@ def connect(coordinator: str, process: int | None, processes: int | None) -> Non
     kept = os.dup(1)
     os.dup2(2, 1)
     try:
-        largest(0)
+        max_over_hosts(0)
     finally:
         os.dup2(kept, 1)
         os.close(kept)
@@ -55,10 +55,10 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def largest(*values: int) -> list[int]:
+def max_over_hosts(*values: int) -> list[int]:
     """Return the largest that any host has for each value, so that all act alike."""
     if count() == 1:
-        return [*values]
+        return list(values)
     return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
 
 
@@ -67,7 +67,7 @@ def from_leader(make: Callable[[], Any]) -> Any:
     if count() == 1:
         return make()
     content = serialization.msgpack_serialize(make()) if is_leader() else b""
-    (length,) = largest(-(-len(content) // 4096))
+    (length,) = max_over_hosts(-(-len(content) // 4096))
     padded = np.frombuffer(content.ljust(4096 * length, b"\0"), np.int32)
     size = len(content) % 4096
     words, size = multihost_utils.broadcast_one_to_all((padded, np.int32(size)))
@@ -78,7 +78,7 @@ def check_alike(own: Mapping[str, Any]) -> None:
     texts = {name: json.dumps(value) for name, value in own.items()}
     first = from_leader(lambda: texts)
     differing = sorted(name for name in {*texts, *first} if texts.get(name) != first.get(name))
-    if largest(len(differing)) != [0]:
+    if max_over_hosts(len(differing)) != [0]:
         what = f"This host differs from the first in {some(differing)}"
         raise UserError(
             f"{what if differing else 'Another host differs from this one'}. "
@@ -86,14 +86,14 @@ def check_alike(own: Mapping[str, Any]) -> None:
         )
 
 
-def share(rows: np.ndarray) -> np.ndarray:
+def own_shard(rows: np.ndarray) -> np.ndarray:
     """Return this host's part of `rows`, filled up from the start so that all are as long."""
     each = -(-len(rows) // count())
     return np.resize(rows, (count(), each))[jax.process_index()]
 
 
-def joined(results: Any, total: int) -> Any:
-    """Return arrays for all `total` rows, from each host's arrays for its `share`."""
+def gather_shards(results: Any, total: int) -> Any:
+    """Return arrays for all `total` rows, from each host's arrays for its shard."""
     if count() == 1:
         return results
     gathered = multihost_utils.process_allgather(results, tiled=True)
@@ -101,7 +101,8 @@ def joined(results: Any, total: int) -> Any:
 
 
 @contextlib.contextmanager
-def noticing_losses() -> Iterator[None]:
+def explaining_lost_hosts() -> Iterator[None]:
+    """Turn the error that a collective raises when another host has gone into a message."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

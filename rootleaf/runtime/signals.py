@@ -16,57 +16,41 @@ class Abandoned(BaseException):
 class Signals:
     def __init__(self) -> None:
         self.caught = 0  # the signal's number
-        self._abandoning = False
-
-    def note(self, number: int) -> None:
-        self.caught = number
-        if self._abandoning:
-            raise Abandoned
+        self.abandoning = False
 
     def unless_caught(self, work: Callable[[], Result]) -> Result:
         """Do `work`, but raise `Abandoned` as soon as there is a signal."""
         try:
-            self._abandoning = True
+            self.abandoning = True
             if self.caught:
                 raise Abandoned
             return work()
         finally:
-            self._abandoning = False
+            self.abandoning = False
 
 
-_holders: list[tuple[Signals, Callable[[], None]]] = []  # the main thread's open deferrals
-
-
-def _defer() -> tuple[Signals, Callable[[], None]]:
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[Signals]:
+    """Collect the first Ctrl-C or SIGTERM, so the loop can save. A second one acts at once."""
     signals = Signals()
+    if threading.current_thread() is not threading.main_thread():
+        yield signals  # Python gives signals only to the main thread
+        return
     usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def restore() -> None:
         for number, handler in usual.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def note(number: int, _: object) -> None:
+    def collect(number: int, _: object) -> None:
         restore()
-        signals.note(number)
+        signals.caught = number
+        if signals.abandoning:
+            raise Abandoned
 
     for number in usual:
-        signal.signal(number, note)
-    return signals, restore
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[Signals]:
-    """Collect the first Ctrl-C or SIGTERM, so the loop can save. A second one acts at once.
-
-    Loops that take turns share it, and may end in any order.
-    """
-    if threading.current_thread() is not threading.main_thread():
-        yield Signals()
-        return
-    _holders.append(_holders[0] if _holders else _defer())
+        signal.signal(number, collect)
     try:
-        yield _holders[0][0]
+        yield signals
     finally:
-        _, restore = _holders.pop()
-        if not _holders:
-            restore()
+        restore()

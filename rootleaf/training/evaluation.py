@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -17,17 +18,29 @@ from rootleaf.input_pipeline.scaling import scale
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.runtime import devices, hosts
 
+# By default, a TPU rounds the operands of a float32 product to bfloat16, and Ampere to TF32.
+FULL_PRECISION = "highest"
+
+
+def embedding_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
+    """Return what the trained model's head sees."""
+    with jax.default_matmul_precision(FULL_PRECISION):
+        x = scale(inputs, variables["scaling"])
+        features: Any = network.apply(variables, x, train=False, method="features")
+    return features.embedding.astype(jnp.float32)
+
 
 def logits_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
     """The trained model, in float32. Evaluation, prediction and export all run this."""
     x = scale(inputs, variables["scaling"])
 
     def logits(x: jax.Array) -> Any:
-        return network.apply(variables, x, train=False)[0]
+        with jax.default_matmul_precision(FULL_PRECISION):
+            return network.apply(variables, x, train=False)
 
     def both_ways(shift: int) -> jax.Array:
-        last = x.shape[1] - 1
-        places = last - abs(last - abs(np.arange(last + 1) + shift))  # reflected at the edges
+        side = x.shape[1]
+        places = np.pad(np.arange(side), 1, "reflect")[1 + shift :][:side]
         return (logits(x[:, places][:, :, places]) + logits(x[:, places][:, :, places[::-1]])) / 2
 
     if network.views == 6:
@@ -40,7 +53,7 @@ def batch_size_for(input_shape: tuple[int, ...], count: int, most: int | None = 
     values = 3 * 2**16 if devices.on_cpu() else 3 * 2**22
     per_device = min(max(values // math.prod(input_shape), 8), 1024)
     # Powers of two, so that few sizes are ever compiled.
-    enough = 1 << (-(-count // devices.count()) - 1).bit_length()
+    enough = 2 ** math.ceil(math.log2(math.ceil(count / devices.count())))
     return min(most or per_device * devices.count(), enough * devices.count())
 
 
@@ -49,14 +62,14 @@ class BatchedFunction:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._run = devices.data_parallel(
-            lambda variables, _, arrays: function(variables, *arrays), divided_output=True
+            lambda variables, _, arrays: function(variables, *arrays), sharded_output=True
         )
 
     def __call__(
         self, variables: Variables, batches: Iterable[tuple[np.ndarray, ...]], batch_size: int
     ) -> Iterator[Any]:
         """Yield each batch's result on the host. The next is read while the devices work."""
-        padded = -(-batch_size // devices.count()) * devices.count()
+        padded = math.ceil(batch_size / devices.count()) * devices.count()
 
         def divide(array: np.ndarray) -> np.ndarray:
             if len(array) < padded:
@@ -77,14 +90,18 @@ class BatchedFunction:
         yield from (collect(*item) for item in pending)
 
 
-class LogProbabilities:
-    """Runs one network, with any weights, on images that are in memory."""
+def log_probabilities_of(network: Classifier, variables: Variables, inputs: jax.Array) -> jax.Array:
+    return jax.nn.log_softmax(logits_of(network, variables, inputs))
 
-    def __init__(self, network: Classifier, batch_size: int | None = None) -> None:
+
+class NetworkRunner:
+    """Runs a function such as `logits_of`, with any weights, on images that are in memory."""
+
+    def __init__(
+        self, function: Callable[..., jax.Array], network: Classifier, batch_size: int | None = None
+    ) -> None:
         self._batch_size = batch_size
-        self._run = BatchedFunction(
-            lambda variables, inputs: jax.nn.log_softmax(logits_of(network, variables, inputs))
-        )
+        self._run = BatchedFunction(functools.partial(function, network))
 
     def __call__(
         self, variables: Variables, pixels: np.ndarray, rows: np.ndarray | None = None
@@ -92,7 +109,11 @@ class LogProbabilities:
         """`variables` are on the devices. `rows` picks among `pixels`."""
         rows = np.arange(len(pixels)) if rows is None else rows
         # One image, a few, or a full batch: three sizes to compile, whatever the counts are.
-        count = next((n for n in (1, 8) if len(rows) <= 2 * n), max(len(rows), len(pixels)))
+        count = max(len(rows), len(pixels))
+        if len(rows) <= 2:
+            count = 1
+        elif len(rows) <= 16:
+            count = 8
         size = batch_size_for(pixels.shape[1:], count, self._batch_size)
         batches = ((pixels[rows[i : i + size]],) for i in range(0, len(rows), size))
         return np.concatenate(list(self._run(variables, batches, size)))
@@ -117,6 +138,8 @@ class Evaluation:
     top5: float | None
     loss: float
     per_class: dict[str, dict[str, float]]  # precision, recall, f1 and count, by class name
+    data: str = ""  # the source
+    trained_on: int | None = None  # how many of the held-out images have a copy in training
     group_top1: float | None = None  # the likeliest group is the right one
     mistake_distance: float | None = None  # the mean number of edges between wrong and right
     routed_top1: float | None = None  # using only the leaf of the likeliest group
@@ -126,11 +149,20 @@ class Evaluation:
     top1_before_reestimation: float | None = None  # with BatchNorm's running averages
     answers: Answers | None = dataclasses.field(default=None, repr=False, compare=False)
 
+    def as_dict(self) -> dict[str, Any]:
+        """Return the scores that have a meaning, for eval.json."""
+        fields = vars(self).items()
+        return {name: value for name, value in fields if name != "answers" and value is not None}
+
+    def for_log(self) -> dict[str, float]:
+        scores, logged = self.as_dict(), ("loss", "top1", "top5", "top1_before_reestimation")
+        return {f"{self.split}_{name}": scores[name] for name in logged if name in scores}
+
 
 def per_class_scores(
     classes: list[str], labels: np.ndarray, predicted: np.ndarray
 ) -> dict[str, dict[str, float]]:
-    """A score with nothing to divide by is 0, as in scikit-learn."""
+    """As scikit-learn gives them, without the second that it takes to import."""
     true, claimed, right = (
         np.bincount(values, minlength=len(classes)).tolist()
         for values in (labels, predicted, labels[labels == predicted])
@@ -156,6 +188,7 @@ def summarise(dataset: Dataset, split: str, answers: Answers) -> Evaluation:
         float(np.mean((best == labels[:, None]).any(1))) if len(dataset.classes) > 5 else None,
         float(losses.mean(dtype=np.float64)),
         per_class_scores(dataset.classes, labels, predicted),
+        data=dataset.source,
         answers=answers,
     )
     if (taxonomy := dataset.taxonomy) is None:
@@ -185,7 +218,7 @@ class Evaluator:
         self._outputs = network.classes
 
     def __call__(self, variables: Variables, dataset: Dataset, split: str) -> Evaluation:
-        rows = hosts.share(dataset.splits[split])
+        rows = hosts.own_shard(dataset.splits[split])
         size = batch_size_for(dataset.input_shape, len(rows), self.batch_size)
         pieces = (rows[start : start + size] for start in range(0, len(rows), size))
         batches = ((dataset.read(piece), dataset.labels[piece]) for piece in pieces)
@@ -196,4 +229,4 @@ class Evaluator:
                 results.append(result)
                 advance(len(result[0]))
         own = Answers(*map(np.concatenate, zip(*results, strict=True)))
-        return summarise(dataset, split, hosts.joined(own, len(dataset.splits[split])))
+        return summarise(dataset, split, hosts.gather_shards(own, len(dataset.splits[split])))

@@ -5,6 +5,7 @@ Nesterov steps. Optax's Muon scales its steps otherwise, and does not hold the n
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
-from rootleaf.nets.classifier import FROZEN
+from rootleaf.nets import stacks
+from rootleaf.nets.classifier import is_frozen
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 3
@@ -35,10 +37,17 @@ def _from_fixed_norm(step: jax.Array, kernel: Any) -> jax.Array:
     return step + kernel * (math.sqrt(kernel.shape[-1]) / (optax.tree.norm(kernel) + _TINY) - 1)
 
 
+def _for_each_kernel(function: Callable[..., jax.Array]) -> optax.GradientTransformation:
+    def apply(path: Any, step: jax.Array, kernel: jax.Array) -> jax.Array:
+        return (jax.vmap(function) if stacks.is_stacked(path) else function)(step, kernel)
+
+    return optax.stateless(lambda steps, params: jax.tree.map_with_path(apply, steps, params))
+
+
 def _role(path: Any, value: jax.Array) -> str:
-    if any(step.key == FROZEN for step in path):
+    if is_frozen(path):
         return "frozen"
-    role = "kernel" if value.ndim > 1 else "bias"
+    role = "kernel" if stacks.layer_ndim(path, value) > 1 else "bias"
     return role if path[0].key == "backbone" else f"head_{role}"
 
 
@@ -56,13 +65,13 @@ def muon(settings: ConfigDict, schedule: optax.Schedule) -> optax.GradientTransf
     rules = {
         "kernel": optax.chain(
             optax.trace(settings.momentum, nesterov=True),
-            optax.stateless_with_tree_map(lambda step, _: orthogonalised(step)),
+            _for_each_kernel(lambda step, _: orthogonalised(step)),
             optax.scale_by_learning_rate(schedule),
-            optax.stateless_with_tree_map(_from_fixed_norm),
+            _for_each_kernel(_from_fixed_norm),
         ),
         "bias": nesterov(settings.muon.bias_rate_factor),
         "head_kernel": nesterov(settings.muon.head_rate_factor),
-        "head_bias": nesterov(settings.muon.head_rate_factor, 0),  # it may mask spare outputs
+        "head_bias": nesterov(settings.muon.head_rate_factor, 0),
         "frozen": optax.set_to_zero(),
     }
     return optax.partition(rules, lambda params: jax.tree.map_with_path(_role, params))

@@ -1,4 +1,4 @@
-"""How long a task's steps take on this machine."""
+"""How long an experiment's steps take on this machine."""
 
 import time
 
@@ -7,22 +7,24 @@ import numpy as np
 
 from rootleaf.input_pipeline.batching import Feed
 from rootleaf.runtime import devices
-from rootleaf.training.task import Task
+from rootleaf.training.experiment import Experiment
 
 _TIMED_SECONDS = 1.0
 
 
-def seconds_per_step(task: Task) -> float:
+def seconds_per_step(experiment: Experiment) -> float:
     """Time real steps, which are thrown away. The run then finds its program compiled."""
-    learner = task.learner
-    feed = Feed(task.dataset, learner.layout, task.seed, devices.mesh(), resident=False)
-    block, state = next(feed.blocks(0, range(1))), devices.replicate(task.first_state())
+    learner, variables = experiment.learner, experiment.initial_variables(experiment)
+    feed = Feed(experiment.dataset, learner.layout, experiment.seed, resident=False)
+    block, _ = next(feed.blocks(0, 1))
+    longest = learner.layout.block_steps
     steps = 0  # the first dispatch only compiles
     while True:
+        state = jax.block_until_ready(devices.replicate(jax.jit(learner.create_state)(variables)))
+        settings = experiment.hyperparameters, np.int32(steps)
         start = time.perf_counter()
-        orders = task.orders._replace(steps=np.int32(steps))
-        state, _ = jax.block_until_ready(learner.run_steps(state, orders, block))
+        jax.block_until_ready(learner.train_steps([state], [settings], [block]))
         seconds = time.perf_counter() - start
-        if steps and (seconds > _TIMED_SECONDS or steps == learner.layout.block_steps):
+        if steps and (seconds > _TIMED_SECONDS or steps == longest):
             return seconds / steps
-        steps = min(max(4 * steps, 1), learner.layout.block_steps)
+        steps = longest if learner.runs_whole_blocks else min(max(4 * steps, 1), longest)

@@ -53,17 +53,17 @@ def run_onnx(function, signature, x):
 def test_every_family_translates_to_onnx(model, size):
     network, rng = nets.build(model, 3), np.random.default_rng(0)
 
-    def draw(leaf):
-        if leaf.ndim == 1:
+    def draw(path, leaf):
+        if path[-1].key != "kernel":
             return rng.uniform(0.1, 1, leaf.shape).astype(np.float32)
         return rng.standard_normal(leaf.shape, np.float32) * (2 * leaf.shape[-1] / leaf.size) ** 0.5
 
-    variables = jax.tree.map(draw, shapes_of(network, (size, size, 3)))
+    variables = jax.tree.map_with_path(draw, shapes_of(network, (size, size, 3)))
     x = rng.standard_normal((3, size, size, 3), np.float32)
     signature = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {size}, {size}, 3"), np.float32)
 
     def logits(x, variables=variables):
-        return network.apply(variables, x, train=False).logits
+        return network.apply(variables, x, train=False)
 
     expected = jax.jit(logits)(x, variables)
     assert np.abs(expected[0] - expected[1]).max() > 1e-3

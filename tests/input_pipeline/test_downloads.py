@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 from helpers import dataset_of, picture, recipe, save
+from PIL import Image
 
 from rootleaf import UserError
 from rootleaf.errors import suggestion
@@ -206,3 +207,29 @@ def test_predictions_replace_only_predictions(tmp_path):
     (tmp_path / "out.csv").write_text("month,rent\nMay,700\n")
     with pytest.raises(UserError, match="not our predictions"):
         check_not_labels(tmp_path / "out.csv")
+
+
+@pytest.mark.parametrize("inner", ["", "train/"])
+def test_editions_of_one_set_of_classes_are_not_taken_for_classes(tmp_path, inner):
+    paths = [
+        f"{outer}/{inner}{name}/0.png" for outer in ("colour", "grey") for name in ("ash", "elm")
+    ]
+    write(tmp_path, " ".join(paths), {})
+    with pytest.raises(UserError, match="each of colour, grey holds ash, elm"):
+        dataset_of(tmp_path)
+    assert dataset_of(tmp_path, levels=1).classes == ["colour", "grey"]
+
+
+def test_a_table_that_cannot_be_read_is_refused_or_named(tmp_path):
+    write(tmp_path, "a/0.png b/0.png", {"prices.xlsx": "damaged", "boxes.json": "{}"})
+    assert "Not read: boxes.json, prices.xlsx." in dataset_of(tmp_path).reading
+    (tmp_path / "prices.xlsx").rename(tmp_path / "splits.xlsx")
+    with pytest.raises(UserError, match=r"ignore='splits\.xlsx'"):
+        dataset_of(tmp_path)
+
+
+def test_pillow_images_are_trained_on_as_they_are_predicted():
+    clear = [Image.new("RGBA", (8, 8), (0, 0, 0, alpha)) for alpha in (0, 255)]
+    dataset = dataset_of((clear, ["clear", "black"]))
+    pixels = dataset.read(np.argsort(dataset.labels))
+    assert pixels.mean((1, 2, 3)).tolist() == [0, 255]

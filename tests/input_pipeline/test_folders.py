@@ -193,7 +193,7 @@ def test_masks_are_refused_with_a_pattern_that_leaves_them_out(tmp_path, photo, 
 
 def test_drawings_in_flat_colours_are_not_masks(tmp_path):
     for i in range(8):
-        path = tmp_path / "ab"[i % 2] / "xy"[i // 4] / f"{i % 4}.png"
+        path = tmp_path / "ab"[i % 2] / f"set{i // 4}" / f"{i % 4}.png"
         save(path, np.tri(16, k=i, dtype=np.uint8) * 255)
     assert len(dataset_of(tmp_path).samples) == 8
 

@@ -21,10 +21,12 @@ HIDDEN = np.array([np.stack(pair, -1) for pair in itertools.product(BLOCKS, repe
 DATA = [7, 56, 448, 73]  # bars
 NO_PENALTIES = Penalties(0, 0, 0)
 
+enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # JAX 0.7's name
+
 
 @pytest.fixture(autouse=True)
 def double_precision():
-    with jax.enable_x64():
+    with enable_x64():
         yield
 
 
@@ -76,7 +78,7 @@ def test_the_difference_of_statistics_is_the_likelihoods_gradient():
 
 
 def test_training_raises_the_exact_likelihood():
-    start = TINY.first_state(jax.random.key(0), 1, 0.1)
+    start = TINY.create_state(TINY.initial_weights(jax.random.key(0), 1), 0.1)
 
     def body(i, state):
         return TINY.step(state, jax.random.key(i), IMAGES[DATA * 8], 0.5, NO_PENALTIES)[0]
@@ -119,12 +121,12 @@ def test_the_variance_guard_cuts_the_rate_and_keeps_the_weights(gain, guarded):
     crbm, weights = Crbm(TINY.layer, gaussian=True), random_weights()
     weights = weights._replace(kernel=gain * weights.kernel)
     moving = Descent(jax.tree.map(np.ones_like, weights), 0.1)
-    state = crbm.first_state(jax.random.key(0), 1, 0.1)._replace(params=weights, optimizer=moving)
-    new, watched = jax.jit(crbm.step)(state, jax.random.key(0), IMAGES[::9], 0.9, NO_PENALTIES)
-    assert (watched.variance_ratio > 2) == guarded
-    assert new.optimizer.learning_rate == pytest.approx(0.09 if guarded else 0.1)
-    assert (new.optimizer.velocity.kernel == 0).all() == guarded
-    assert (new.optimizer.velocity.bias == 0).all() == guarded
+    state = crbm.create_state(weights, 0.1)._replace(opt_state=moving)
+    new, diagnostics = jax.jit(crbm.step)(state, jax.random.key(0), IMAGES[::9], 0.9, NO_PENALTIES)
+    assert (diagnostics.variance_ratio > 2) == guarded
+    assert new.opt_state.learning_rate == pytest.approx(0.09 if guarded else 0.1)
+    assert (new.opt_state.velocity.kernel == 0).all() == guarded
+    assert (new.opt_state.velocity.bias == 0).all() == guarded
     assert (new.params.kernel == weights.kernel).all() == guarded
 
 
@@ -147,7 +149,7 @@ def test_a_leaf_starts_at_the_loss_of_a_guess(photos, tmp_path, targets):
     config.update(image_size=33, batch_size=8, epochs=1, report=False)
     config.optimizer.learning_rate = 1e-9
     config.pretrain.update(targets=targets, epochs=100)
-    with jax.enable_x64(False):
+    with enable_x64(False):
         rootleaf.train(config, photos, tmp_path)
     classes = len(rootleaf.load(tmp_path).classes)
     assert metrics(tmp_path)[-1]["train_loss"] == pytest.approx(np.log(classes), abs=0.3)

@@ -66,7 +66,7 @@ def weights_file(tensors, tmp_path):
 def test_imported_weights_compute_what_they_did(tensors, weights_file):
     model, variables = pretrained.import_weights(str(weights_file))
     x = np.random.default_rng(0).standard_normal((2, 40, 40, 3), np.float32)
-    ours = jax.jit(lambda v: nets.build(model, 7).apply(v, x, train=False).logits)(variables)
+    ours = jax.jit(lambda v: nets.build(model, 7).apply(v, x, train=False))(variables)
     expected = jax.jit(torch_resnet18)(x.transpose(0, 3, 1, 2), tensors)
     np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
 
@@ -144,3 +144,22 @@ def test_a_users_run_is_a_starting_point_for_new_classes(trained, tmp_path):
         rootleaf.train("finetune", data, tmp_path / "other", weights=start, image_size=16)
     with pytest.raises(rootleaf.UserError, match="weights was"):
         rootleaf.train("finetune", data, run, weights=run, freeze=False, **FAST)
+
+
+def test_a_flag_that_equals_the_usual_value_still_overrides_the_parents(photos, tmp_path):
+    theirs = {"fit": "crop", "interpolation": "nearest"}
+    rootleaf.train("tiny", photos, tmp_path / "a", preprocess=theirs, max_steps=1, **FAST)
+    ours = {"weights": tmp_path / "a", "preprocess": {"fit": "stretch"}, "max_steps": 1}
+    rootleaf.train("finetune", photos, tmp_path / "b", **ours)
+    decoder = rootleaf.load(tmp_path / "b").decoder
+    assert (decoder.fit, decoder.interpolation) == ("stretch", "nearest")
+
+
+def test_augmentation_that_a_frozen_backbone_would_ignore_is_refused(trained, photos, tmp_path):
+    with pytest.raises(rootleaf.UserError, match="freeze=false"):
+        rootleaf.train("finetune", photos, tmp_path, weights=trained, augment={"mixup": 0.2})
+
+
+def test_a_flag_that_the_weights_would_overrule_is_refused(trained, photos, tmp_path):
+    with pytest.raises(rootleaf.UserError, match=r"model\.dropout is 0\.5, but `weights` decides"):
+        rootleaf.train("tiny", photos, tmp_path, weights=trained, model={"dropout": 0.5})

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import math
 
 import flax.linen as nn
@@ -10,8 +11,9 @@ from helpers import assert_trees, recipe
 
 from rootleaf import nets
 from rootleaf.nets import initializers
-from rootleaf.nets.cpu import winograd
-from rootleaf.nets.layers import BatchNorm, Conv, Dropout, average_pool_to, max_pool
+from rootleaf.nets.batch_norm import BatchNorm
+from rootleaf.nets.cpu import convolution, winograd
+from rootleaf.nets.layers import Conv, Dropout, average_pool_to, max_pool
 from rootleaf.nets.vgg import Group
 from rootleaf.runtime import devices
 from rootleaf.settings.networks import shapes_of
@@ -48,11 +50,14 @@ def test_counts_and_shapes(name, classes, parameters, statistics, feature_map):
     config = recipe(name)
     network = nets.build(config.model, classes)
     x = jax.ShapeDtypeStruct((2, config.image_size, config.image_size, 3), jnp.bfloat16)
-    outputs, variables = jax.eval_shape(lambda x: network.init_with_output(KEY, x, train=False), x)
+    variables = jax.eval_shape(network.initial_variables, KEY, x)
+    logits = jax.eval_shape(functools.partial(network.apply, train=False), variables, x)
+    features = functools.partial(network.apply, train=False, method="features")
+    outputs = jax.eval_shape(features, variables, x)
     assert size(variables["params"]) == parameters
     assert size(variables.get("batch_stats")) == statistics
     assert {leaf.dtype for leaf in jax.tree.leaves(variables)} == {np.dtype("float32")}
-    assert (outputs.logits.shape, outputs.logits.dtype) == ((2, classes), jnp.float32)
+    assert (logits.shape, logits.dtype) == ((2, classes), jnp.float32)
     assert outputs.feature_map.shape[1:] == feature_map
     assert outputs.feature_map.dtype == jnp.bfloat16
 
@@ -81,13 +86,18 @@ def test_rematerialising_keeps_the_variables():
         ((2, 4, 3, 3), 4, 3, 2, 1),
         ((2, 13, 13, 3), 4, 7, 2, 1),
         ((2, 9, 9, 3), 4, 5, 3, 0),
-        ((16, 32, 32, 16), 16, 3, 1, None),  # shifted copies
+        ((16, 32, 32, 16), 16, 3, 1, None),  # sliding, or shifted copies
         ((8, 16, 16, 64), 64, 1, 1, None),
         ((1, 110, 127, 128), 128, 3, 1, None),  # Winograd, in several strips
         ((102, 15, 16, 32), 40, 3, 1, 1),  # Winograd's gradient, several images to a strip
     ],
 )
-def test_conv_matches_flax_in_values_and_gradients(shape, features, taps, stride, padding):
+@pytest.mark.parametrize("instructions", ["avx2", "avx512"])
+def test_conv_matches_flax_in_values_and_gradients(
+    shape, features, taps, stride, padding, instructions, monkeypatch
+):
+    monkeypatch.setattr(devices, "onednn_instructions", lambda: instructions)
+    convolution._backward.clear_cache()
     x = normal(0, *shape)
     params = {"kernel": normal(1, taps, taps, shape[-1], features), "bias": normal(2, features)}
     assert taps != 3 or winograd.suits(x, params["kernel"], 32) == (shape[-1] >= 32)
@@ -105,6 +115,24 @@ def test_batch_norm_matches_flax(frozen):
     assert_same_layer(*layers, variables, 3 + normal(0, 4, 6, 6, 5))
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_bias_that_batch_norm_takes_over_gives_what_adding_it_would(frozen):
+    class Pair(nn.Module):
+        is_ours: bool
+
+        @nn.compact
+        def __call__(self, x):
+            if self.is_ours:
+                return Conv(5, name="conv")(x, BatchNorm(frozen, 0.9, 1e-3, name="norm"))
+            x = nn.Conv(5, (3, 3), name="conv")(x)
+            return nn.BatchNorm(frozen, momentum=0.9, epsilon=1e-3, name="norm")(x)
+
+    x, seeds = normal(0, 4, 6, 6, 2), itertools.count(1)
+    shapes = jax.eval_shape(Pair(True).init, KEY, x)
+    variables = jax.tree.map(lambda like: normal(next(seeds), *like.shape) ** 2, shapes)
+    assert_same_layer(Pair(True), Pair(False), variables, x)
+
+
 def assert_same_layer(ours, stock, variables, x):
     def results(layer, params, x):
         def apply(params, x):
@@ -117,7 +145,7 @@ def assert_same_layer(ours, stock, variables, x):
     actual = jax.jit(functools.partial(results, ours), **as_in_training)(variables["params"], x)
     expected = jax.jit(functools.partial(results, stock))(variables["params"], x)
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+        np.testing.assert_allclose(a, b, atol=1e-4 * max(np.abs(b).max(), 0.1))
 
 
 def test_max_pool_matches_flax_on_odd_sizes():
@@ -151,15 +179,19 @@ def test_dropout_masks_differ_by_image_layer_and_key_and_repeat_otherwise():
 def test_batch_norm_moves_one_percent_and_is_frozen_in_evaluation():
     network = nets.build(recipe().model, 3)
     x = normal(0, 4, 8, 8, 3) + 1
-    variables = jax.jit(lambda: network.init(KEY, x, train=False))()
+    variables = jax.jit(lambda: network.initial_variables(KEY, x))()
     rngs = {"dropout": KEY}
-    _, new = jax.jit(lambda: network.apply(variables, x, train=True, rngs=rngs, mutable=True))()
+    _, new = jax.jit(
+        lambda: network.apply(
+            variables, x, train=True, rngs=rngs, mutable=["params", "batch_stats"]
+        )
+    )()
     stem = Conv(8).apply({"params": variables["params"]["backbone"]["stem"]}, x)
     moved = new["batch_stats"]["backbone"]["stem_norm"]
     np.testing.assert_allclose(moved["mean"], 0.01 * stem.mean((0, 1, 2)), atol=1e-6)
     np.testing.assert_allclose(moved["var"], 0.99 + 0.01 * stem.var((0, 1, 2)), atol=1e-5)
 
-    evaluate = jax.jit(lambda x: network.apply(new, x, train=False).logits[0])
+    evaluate = jax.jit(lambda x: network.apply(new, x, train=False)[0])
     np.testing.assert_allclose(evaluate(x), evaluate(np.concatenate([x[:1], 9 * x[1:]])), atol=1e-6)
 
 

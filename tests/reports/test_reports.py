@@ -163,20 +163,20 @@ def random_variables(network, size):
 def test_under_average_pooling_grad_cam_is_the_class_activation_map():
     network = nets.build(recipe().model, 3)
     variables, image = random_variables(network, 16), np.uint8(np.arange(768).reshape(16, 16, 3))
-    feature_map = network.apply(variables, image[None] / 255, train=False).feature_map[0]
+    feature_map = network.apply(variables, image[None] / 255, train=False, method="features")[1][0]
     expected = np.maximum(feature_map @ variables["params"]["head"]["kernel"][:, 2], 0) / 16
     assert expected.std() > 0
     np.testing.assert_allclose(evidence(network, variables, 2, image), expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", nets.BACKBONES)
-def test_every_network_takes_a_probe_on_its_last_map(name):
+def test_every_network_can_be_perturbed_at_its_last_map(name):
     network = nets.build({"name": name}, 3)
     variables, x = shapes_of(network, (64, 64, 3)), jax.ShapeDtypeStruct((1, 64, 64, 3), np.float32)
 
-    def feature_map(variables, x, probe):
-        probed = variables | {"probes": {"backbone": {"feature_map": probe}}}
-        return network.apply(probed, x, train=False).feature_map
+    def feature_map(variables, x, change):
+        perturbed = variables | {"perturbations": {"backbone": {"feature_map": change}}}
+        return network.apply(perturbed, x, train=False, method="features").feature_map
 
     assert len(jax.eval_shape(feature_map, variables, x, np.zeros((5, 1, 1, 1), np.float32))) == 5
 

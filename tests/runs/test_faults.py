@@ -1,5 +1,6 @@
 """Each fault is a real one: a real kill, a real full disk, real bytes changed."""
 
+import contextlib
 import errno
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tarfile
 import time
+import types
 
 import numpy as np
 import pytest
@@ -27,9 +29,10 @@ from soak import soak
 
 import rootleaf
 from rootleaf import UserError
+from rootleaf.runs import model_folder
 from rootleaf.runs.run_folder import RunFolder
+from rootleaf.training import trained as trained_models
 from rootleaf.training.evaluation import Evaluator
-from rootleaf.training.task import Task
 
 
 def command(photos, run, *flags):
@@ -51,12 +54,15 @@ def halfway(photos, tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_random_kills_change_nothing(tmp_path):
     soak(tmp_path, kills=3, seed=0, kinds=("hierarchy",))
 
 
 @pytest.mark.parametrize("epoch", [1, 4])
-@pytest.mark.parametrize("work", [(Evaluator, "__call__"), (Task, "trained")])
+@pytest.mark.parametrize(
+    "work", [(Evaluator, "__call__"), (trained_models, "_measured_statistics")]
+)
 def test_a_signal_does_not_wait_for_a_score(trained, photos, tmp_path, monkeypatch, epoch, work):
     calls, score = [], getattr(*work)
 
@@ -78,6 +84,7 @@ def test_a_signal_does_not_wait_for_a_score(trained, photos, tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("free_kb", [0, 60])  # the log fails, or the checkpoint does
+@pytest.mark.slow
 def test_a_full_disk(halfway, trained, photos, tmp_path, free_kb):
     (disk := tmp_path / "disk").mkdir()
     script = (
@@ -98,6 +105,7 @@ def test_a_full_disk(halfway, trained, photos, tmp_path, free_kb):
     assert_same_run(halfway, trained)
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_is_refused_for_training_and_still_scores(halfway, photos):
     obeying = []
     if os.geteuid() == 0:
@@ -180,6 +188,7 @@ def test_a_loss_that_turns_non_finite_keeps_the_last_good_step(photos, tmp_path)
     assert np.isfinite(rootleaf.evaluate(tmp_path).loss)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory(photos, tmp_path):
     limited = ["sh", "-c", 'ulimit -d 4000000; exec "$@"', "sh"]
     flags = "--config.image_size=512", "--config.batch_size=42", "--config.model.width=128"
@@ -195,6 +204,7 @@ def test_data_that_changed_is_named(halfway, photos, tmp_path, capsys):
     assert snapshot(halfway) == before
 
 
+@pytest.mark.slow
 def test_a_second_process_is_turned_away(photos, tmp_path, capsys):
     words = command(photos, tmp_path, "--config.epochs=1000000")
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as first:
@@ -221,3 +231,28 @@ def test_inputs_past_a_limit_are_refused_unread(tmp_path):
     (tmp_path / "bomb.tar").write_bytes(header.tobuf() + bytes(1024))
     with pytest.raises(UserError, match="over the limit of 1 GB"):
         dataset_of(tmp_path / "bomb.tar")
+
+
+def test_a_rotated_checkpoint_leaves_only_empty_files_for_a_drives_bin(halfway, photos, tmp_path):
+    """A file that is held open outlives its deletion, as one in the bin does."""
+    os.link(largest_file(halfway / "state/5/model"), backup := tmp_path / "backup")
+    size = backup.stat().st_size
+    with largest_file(halfway / "state/5/training").open("rb") as binned:
+        rootleaf.train("tiny", photos, halfway, max_steps=15, **FAST)
+        assert os.fstat(binned.fileno()).st_size == 0
+    assert sorted(path.name for path in (halfway / "state").iterdir()) == ["10", "15"]
+    assert backup.stat().st_size == size > 0
+
+
+@pytest.mark.parametrize(("enabled", "is_refused"), [(0, True), (1, False)])
+def test_a_path_too_long_for_windows_is_refused_first(tmp_path, monkeypatch, enabled, is_refused):
+    ntdll = types.SimpleNamespace(RtlAreLongPathsEnabled=lambda: enabled)
+    monkeypatch.setattr(model_folder, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(model_folder.ctypes, "windll", types.SimpleNamespace(ntdll=ntdll), False)
+    outcome = (
+        pytest.raises(UserError, match="LongPathsEnabled")
+        if is_refused
+        else contextlib.nullcontext()
+    )
+    with outcome, RunFolder(tmp_path / ("x" * 120)).locked():
+        assert not is_refused

@@ -2,10 +2,13 @@
 
 import ipaddress
 import json
+import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import assert_trees, cli, metrics, weights
@@ -13,17 +16,31 @@ from helpers import assert_trees, cli, metrics, weights
 import rootleaf
 from rootleaf.runs.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"batch_size": 8, "optimizer.name": "sgd", "optimizer.learning_rate": 0.05}
+
+
+def on_loopback():
+    """Return the words that run a command on a machine whose name is a loopback address.
+
+    gloo listens at whatever that name resolves to, so see that first, in the file.
+    """
+    lines = [line.partition("#")[0].split() for line in Path("/etc/hosts").read_text().splitlines()]
+    addresses = [words[0] for words in lines if socket.gethostname() in words[1:]]
+    if addresses and all(ipaddress.ip_address(address).is_loopback for address in addresses):
+        return []
+    script = 'hostname localhost && exec "$@"'
+    renamed = ["unshare", "--map-root-user", "--uts", "sh", "-c", script, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*renamed, "true"]).returncode:
+        give_up = pytest.fail if os.environ.get("ROOTLEAF_CI") else pytest.skip
+        give_up("this machine's name is not a loopback address, and cannot be changed")
+    return renamed
 
 
 @pytest.fixture
 def launch(photos):
-    # gloo listens at whatever this machine's name resolves to, so see that first, in the file.
-    with open("/etc/hosts") as file:  # noqa: PTH123
-        lines = [line.partition("#")[0].split() for line in file]
-    addresses = [words[0] for words in lines if socket.gethostname() in words[1:]]
-    if not addresses or not all(ipaddress.ip_address(a).is_loopback for a in addresses):
-        pytest.skip("this machine's name is not a loopback address")
+    prefix = on_loopback()
     started = []
 
     def launch(run, *flags, second=()):
@@ -34,7 +51,7 @@ def launch(photos):
         command += [f"--config.{name}={value}" for name, value in SETTINGS.items()]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         for process in ["--process=0/2"], ["--process=1/2", *second]:
-            started.append(subprocess.Popen([*command, *process], **pipes))
+            started.append(subprocess.Popen([*prefix, *command, *process], **pipes))
         return started[-2:]
 
     yield launch

@@ -13,7 +13,7 @@ from rootleaf.settings.loading import load_recipe, recipe_names
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_is_valid_and_locked(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    found, config = load_recipe(f"configs/{name}.py")
+    found, config, *_ = load_recipe(f"configs/{name}.py")
     check_config(config)
     assert found == name
     assert config.is_locked
@@ -26,6 +26,7 @@ def test_overrides_take_any_position_and_usual_spelling():
     )
     words += " --config.schedule.step_epochs=1,2 --config.schedule.step_factors=[.5,.25]"
     words += " --config.model.dense_widths=64 --config.optimizer.max_norm_per_filter"
+    words += " --config.schedule.kind=Steps"
     words += " --config.memory_limit_gb=2 --config.reestimate_batch_norm=True"
     config = recipe("resvgg16", **parse(words.split()).overrides)
     check_config(config)
@@ -48,7 +49,9 @@ def test_overrides_take_any_position_and_usual_spelling():
         ("--config.model.dropout=1", "less than 1"),
         ("--config.model.depth=21", "6n + 2"),
         ("--config.model.name=vgg16", "has no setting batch_norm"),
-        ("--config.schedule.step_epochs=3", "one factor for each"),
+        ("--config.schedule.step_epochs=3", "a constant schedule has no steps"),
+        ("--config.weight_decay=0.1", "Did you mean optimizer.weight_decay?"),
+        ("--config.ema_decay=1", "less than 1"),
         ("--config.freeze=true", "no weights"),
         ("--config=resnet21", "The recipes are"),
         ("--config=resvgg16", "needs --data. Intel scenes are on Kaggle"),
@@ -81,4 +84,26 @@ def test_help_and_reading_data_import_no_heavy_library():
     code = "import sys, rootleaf.cli.main, rootleaf.input_pipeline.dataset; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "rootleaf.input_pipeline.decoding" in modules
-    assert not {"jax", "flax", "orbax", "grain", "sklearn", "tensorflow_datasets"} & set(modules)
+    assert not {"jax", "flax", "orbax", "sklearn", "tensorflow_datasets"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("epochs = None", "epochs is None, but must be a whole number"),
+        ("optimizer.name = None", "optimizer.name is None, but must be text"),
+        ("schedule.step_factors = None", "must be a list of numbers"),
+        ("loss = len", "line 4: TypeError"),
+        ("epochs = 'ten'", "line 4: TypeError"),
+        ("model.depth = None", "model.depth is None"),
+        ("model = type(c)({'name': 'cifar_resnet', 'depth': '8'})", "model.depth is '8'"),
+        ("model.scale = len", "a run records only numbers, text and their lists"),
+        ("update(augment=None)", "line 4: AttributeError"),
+    ],
+)
+def test_a_field_of_the_wrong_type_in_a_recipe_is_named(line, message, tmp_path, capsys):
+    text = "from rootleaf.configs import tiny\ndef get_config():\n c = tiny.get_config()\n"
+    (tmp_path / "mine.py").write_text(f"{text} c.{line}\n return c")
+    assert cli("train", "--config", tmp_path / "mine.py", "--workdir", tmp_path / "run") == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()

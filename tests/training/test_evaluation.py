@@ -1,6 +1,9 @@
+import functools
 import json
+import re
 import shutil
 
+import jax
 import numpy as np
 import pytest
 from helpers import CLASSES, cli
@@ -9,9 +12,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import precision_recall_fscore_support
 
 import rootleaf
+from rootleaf import nets
 from rootleaf.input_pipeline.dataset import Dataset
+from rootleaf.input_pipeline.scaling import UNIT
 from rootleaf.nets.classifier import Classifier, Precomputed
-from rootleaf.training.evaluation import Evaluator, per_class_scores
+from rootleaf.settings.networks import shapes_of
+from rootleaf.training.evaluation import Evaluator, embedding_of, logits_of, per_class_scores
 
 
 @settings(derandomize=True, deadline=None)
@@ -73,3 +79,14 @@ def test_a_missing_split_or_run_is_named(trained, tmp_path):
         rootleaf.evaluate(trained, split="test")
     with pytest.raises(rootleaf.UserError, match=r"holds no run\.json"):
         rootleaf.evaluate(tmp_path)
+
+
+@pytest.mark.parametrize("function", [logits_of, embedding_of])
+@pytest.mark.parametrize("name", ["simple_cnn", "cdbn"])
+def test_a_trained_model_asks_accelerators_for_full_float32_products(function, name):
+    network, images = nets.build({"name": name}, 3), np.zeros((1, 32, 32, 3), np.uint8)
+    variables = shapes_of(network, (32, 32, 3)) | {"scaling": UNIT}
+    text = jax.jit(functools.partial(function, network)).lower(variables, images).as_text()
+    products = re.findall(r"stablehlo\.(?:convolution|dot_general).*", text)
+    assert len(products) > 2
+    assert all("HIGHEST" in product for product in products)

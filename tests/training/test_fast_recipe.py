@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import optax
 import pytest
-from helpers import assert_trees, dataset_of, metrics, recipe, weights
+from helpers import assert_trees, metrics, recipe, weights
 
 import rootleaf
 from rootleaf import nets
@@ -15,8 +15,8 @@ from rootleaf.input_pipeline.scaling import UNIT
 from rootleaf.nets.fast_cnn import FastCnn
 from rootleaf.settings.networks import parameter_count
 from rootleaf.training.evaluation import logits_of
+from rootleaf.training.experiment import loss_for
 from rootleaf.training.muon import muon, orthogonalised
-from rootleaf.training.task import Task
 
 SMALL = {"image_size": 12, "batch_size": 8, "epochs": 3, "model": {"widths": (8, 8, 8)}}
 SMALL["optimizer"] = {"muon": {"bias_rate_factor": 1.0, "head_rate_factor": 1.0}}
@@ -87,19 +87,19 @@ def test_whole_pixel_shifts_reflect_the_edges():
     assert {output.tobytes() for output in np.asarray(outputs, np.uint8)} == expected
 
 
-def test_label_smoothing_is_optaxs_and_spares_unused_outputs(photos):
-    config = recipe("cifar10_fast", **SMALL)
-    task = Task(config, nets.build(config.model, 4), dataset_of(photos, image_size=12))
+def test_label_smoothing_is_optaxs_and_spares_unused_outputs():
     logits, labels = RNG(0).normal(size=(3, 3)), np.arange(3)
     masked = np.pad(logits, [(0, 0), (0, 1)], constant_values=-1e9)
     expected = optax.softmax_cross_entropy(logits, optax.smooth_labels(np.eye(3), 0.2))
-    np.testing.assert_allclose(task.learner._losses(masked, labels, task.orders), expected, 1e-5)
+    np.testing.assert_allclose(
+        loss_for(recipe("cifar10_fast"))(masked, np.eye(4)[labels]), expected, 1e-5
+    )
 
 
 def test_six_views_are_the_mirrored_centre_and_diagonal_shifts():
     network = nets.build({"name": "simple_cnn", "widths": (4, 4, 4), "dense_widths": ()}, 3)
     x = RNG(0).integers(256, size=(2, 8, 8, 3), dtype=np.uint8)
-    variables = network.lazy_init(jax.random.key(0), x / 1, train=False) | {"scaling": UNIT}
+    variables = jax.jit(network.initial_variables)(jax.random.key(0), x / 1) | {"scaling": UNIT}
     padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
     views = [padded[:, i : i + 8, i : i + 8][:, :, ::way] for i in (0, 1, 1, 2) for way in (1, -1)]
     logits = jax.jit(logits_of, static_argnums=0)

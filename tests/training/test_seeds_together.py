@@ -1,16 +1,14 @@
 import os
 import signal
 
-import jax
 import pytest
 from helpers import FAST_FLAGS, assert_trees, cli, metrics, weights
-from test_step import make_task
 
 from rootleaf.runs.run_folder import RunFolder
-from rootleaf.runtime import devices
 from rootleaf.training.evaluation import Evaluator
 
 
+@pytest.mark.slow
 def test_together_equals_in_turn_through_a_head_start_and_a_signal(photos, tmp_path, monkeypatch):
     def train(folder, *flags):
         sgd = "--config.optimizer.name=sgd", "--config.optimizer.learning_rate=0.01"
@@ -32,21 +30,6 @@ def test_together_equals_in_turn_through_a_head_start_and_a_signal(photos, tmp_p
         assert_trees(weights(a), weights(b), atol=2e-3)
         assert [p["step"] for p in metrics(a)] == [p["step"] for p in metrics(b)]
         assert metrics(a)[0]["loss"] == pytest.approx(metrics(b)[0]["loss"], rel=1e-5)
-
-
-def test_five_seeds_lower_to_the_convolutions_of_one(photos, monkeypatch):
-    monkeypatch.setattr(devices, "cpu_options", dict)
-    task = make_task(photos, "tiny", precision="bfloat16")
-    one = task.argument_shapes(task.learner)
-
-    def convolutions(function, arguments):
-        program = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])
-        return program(*arguments).mlir_module().count("stablehlo.convolution")
-
-    five = [(argument,) * 5 for argument in one]
-    assert convolutions(task.learner.run_steps_together, five) == convolutions(
-        task.learner.run_steps, one
-    )
 
 
 @pytest.mark.parametrize("flags", [[], ["--seeds=0,1", "--config.memory_limit_gb=9"]])

@@ -9,33 +9,28 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees, dataset_of, recipe
+from helpers import SGD, assert_trees, experiment_of, first_block, first_state, take_steps
 from jax.flatten_util import ravel_pytree
 
-from rootleaf import UserError, nets
-from rootleaf.input_pipeline.batching import Feed, Layout, epoch_order
+from rootleaf import UserError
+from rootleaf.input_pipeline.batching import Layout, epoch_order
 from rootleaf.runtime import devices
-from rootleaf.training import memory_limit as memory
-from rootleaf.training.task import Task, class_weights
+from rootleaf.training import memory_limit
+from rootleaf.training.experiment import class_weights
+from rootleaf.training.memory_limit import Plan, argument_shapes, with_plan
 
-SGD = {"name": "sgd", "learning_rate": 0.05}
 SMALL_VGG = {"image_size": 32, "model": {"width": 2, "dense_widths": (8,)}}
 SMALL_CNN = {"image_size": 8, "model": {"widths": (8, 8, 8), "dense_widths": (32,)}}
 
 
-def make_task(source, name, **overrides):
-    config = recipe(name, **overrides)
-    dataset = dataset_of(source, name=name, **overrides)
-    return Task(config, nets.build(config.model, len(dataset.classes)), dataset, None)
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "cpu_options", dict)
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    monkeypatch.setattr(devices, "on_gpu", lambda: True)
 
 
-def take_steps(task, learner, steps):
-    feed = Feed(task.dataset, learner.layout, 0, devices.mesh(), resident=True)
-    block = next(feed.blocks(0, range(1)))
-    state = devices.replicate(task.first_state(None))
-    return jax.device_get(learner.run_steps(state, task.orders._replace(steps=steps), block))
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
@@ -50,9 +45,8 @@ def test_the_cpus_compiler_options_change_only_rounding(photos, monkeypatch, nam
     results = []
     for options in devices.cpu_options, dict:
         monkeypatch.setattr(devices, "cpu_options", options)
-        task = make_task(photos, name, optimizer=SGD, **changes)
-        state, history = take_steps(task, task.learner, 1)
-        results.append((history.loss[0], ravel_pytree(state.optimizer[1])[0]))
+        state, metrics = take_steps(experiment_of(photos, name, optimizer=SGD, **changes), 1)
+        results.append((metrics.sums["loss"][0], ravel_pytree(state.opt_state[1])[0]))
     (loss, gradient), (stock_loss, stock_gradient) = results
     assert loss == pytest.approx(stock_loss, rel=1e-5)
     assert np.linalg.norm(gradient - stock_gradient) < 5e-3 * np.linalg.norm(stock_gradient)
@@ -72,13 +66,14 @@ def test_a_micro_batch_holds_the_same_images_on_any_number_of_devices():
         assert four[:, part].ravel().tolist() == one[:, part].ravel().tolist()
 
 
+@pytest.mark.slow
 def test_micro_batches_and_rematerialisation_give_the_unsplit_update(photos):
-    task = make_task(photos, "resvgg16", optimizer=SGD, **SMALL_VGG)
-    start = task.first_state(None).params
-    whole, split = (
-        take_steps(task, learner, 1)
-        for learner in (task.learner, memory.divided(task.learner, 8, True))
-    )
+    mixed = {"augment": {"mixup": 1.0}}
+    experiment = experiment_of(photos, "resvgg16", optimizer=SGD, **mixed, **SMALL_VGG)
+    start = first_state(experiment).params
+    divided = with_plan(Plan(8, remat=True), experiment.learner)
+    whole = take_steps(experiment, 1)
+    split = take_steps(dataclasses.replace(experiment, learner=divided), 1)
     assert_trees(whole[1], split[1], rtol=1e-5)
     for before, a, b in zip(
         *map(jax.tree.leaves, (start, whole[0].params, split[0].params)), strict=True
@@ -88,33 +83,73 @@ def test_micro_batches_and_rematerialisation_give_the_unsplit_update(photos):
         np.testing.assert_allclose(a, b, atol=1e-3 * change + 2e-7 * np.abs(a).max())
 
 
-def test_the_memory_limit_picks_the_fastest_form_that_fits(photos, monkeypatch):
-    monkeypatch.setattr(devices, "on_cpu", lambda: False)  # count the program alone
-    task = make_task(photos, "simple_cnn", batch_size=32, **SMALL_CNN)  # so activations dominate
+def test_a_stack_trains_alike_unrolled_and_in_a_rematerialised_loop(photos):
+    experiment = experiment_of(photos, batch_size=8, optimizer=SGD, model={"depth": 20, "width": 4})
+    looped = with_plan(Plan(1, remat=True), experiment.learner)
+    assert_trees(
+        take_steps(dataclasses.replace(experiment, learner=looped), 2),
+        take_steps(experiment, 2),
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
-    def needs(learner):
-        stats = learner.run_steps.lower(*task.argument_shapes(learner)).compile().memory_analysis()
-        return (stats.argument_size_in_bytes + stats.temp_size_in_bytes) / 1e9
 
-    def parts(limit):
-        task.learner.config.memory_limit_gb = limit
-        learner = memory.fit_to_limit(task.learner, task.argument_shapes, False, None, 0)
-        return learner.layout.micro_batches
+def test_a_gpus_program_takes_the_same_steps_and_only_those_asked_for(photos, request):
+    settings = {"batch_size": 8, "optimizer": SGD, "ema_decay": 0.9, "model": {"depth": 14}}
+    expected = take_steps(experiment_of(photos, **settings), 4)
+    request.getfixturevalue("as_on_a_gpu")
+    experiment = experiment_of(photos, **settings)
+    assert experiment.learner.runs_whole_blocks
+    assert experiment.learner.layout.block_steps == 6
+    halfway, _ = take_steps(experiment, 2)
+    state, metrics = take_steps(experiment, 4, halfway)
+    assert (halfway.step, state.step) == (2, 4)
+    assert_trees(state, expected[0], atol=2e-4, rtol=1e-4)
+    np.testing.assert_allclose(metrics.sums["loss"][2:4], expected[1].sums["loss"][2:4], rtol=1e-4)
 
-    assert parts(1.0) == 1
-    assert parts(0.999 * needs(task.learner)) > 1
+
+def test_the_memory_limit_picks_the_fastest_plan_that_fits(photos, monkeypatch):
+    def fitted(limit):
+        settings = {"batch_size": 32, "memory_limit_gb": limit, **SMALL_CNN}  # activations dominate
+        experiment = experiment_of(photos, "simple_cnn", **settings)
+        with monkeypatch.context() as patch:
+            patch.setattr(devices, "on_cpu", lambda: False)  # count the program alone
+            learner = memory_limit.learner_that_fits(experiment, None, 0)
+            return learner.layout.micro_batches, memory_limit._needs_gb(experiment, learner, 0)
+
+    parts, needed = fitted(1.0)
+    assert parts == 1
+    assert fitted(0.999 * needed)[0] > 1
     with pytest.raises(UserError, match="smallest form"):
-        parts(1e-6)
+        fitted(1e-6)
+
+
+def test_a_plan_that_the_compiler_refuses_for_its_size_is_passed_over(photos, monkeypatch):
+    """A TPU's compiler raises, where others report a size."""
+    experiment = experiment_of(photos, "simple_cnn", batch_size=8, memory_limit_gb=99, **SMALL_CNN)
+    compile_program = jax.stages.Lowered.compile
+
+    def refusing(lowered, *arguments):
+        labels = lowered.args_info[0][2][0].labels
+        if labels.shape[2] < 4:  # the micro-batches
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm.")
+        return compile_program(lowered, *arguments)
+
+    monkeypatch.setattr(devices, "cpu_options", lambda: {"xla_cpu_enable_fast_math": False})
+    monkeypatch.setattr(jax.stages.Lowered, "compile", refusing)
+    assert memory_limit.learner_that_fits(experiment, None, 0).layout.micro_batches == 4
 
 
 def test_batch_norm_is_rematerialised_before_it_is_split_and_never_sees_one_image(photos):
-    learner = make_task(photos, "tiny", batch_size=8).learner
-    assert memory._forms(learner, True) == [(1, False), (1, True), (2, True), (4, True)]
+    learner = experiment_of(photos, batch_size=8).learner
+    assert memory_limit.plans(learner) == [(1, False), (1, True), (2, True), (4, True)]
 
 
 def test_max_norm_holds_after_a_huge_step(photos):
-    task = make_task(photos, "simple_cnn", optimizer={"learning_rate": 100.0}, **SMALL_CNN)
-    state, _ = take_steps(task, task.learner, 1)
+    experiment = experiment_of(
+        photos, "simple_cnn", optimizer={"learning_rate": 100.0}, **SMALL_CNN
+    )
+    state, _ = take_steps(experiment, 1)
     for name in ("conv1", "conv2", "conv3"):
         norms = np.linalg.norm(state.params["backbone"][name]["kernel"], axis=0)
         assert norms.max() == pytest.approx(3, rel=1e-5)
@@ -122,14 +157,10 @@ def test_max_norm_holds_after_a_huge_step(photos):
 
 
 def test_each_step_draws_new_masks_and_warps(photos):
-    task = make_task(photos, "tiny", batch_size=8, optimizer={"learning_rate": 1e-30})
-    learner = dataclasses.replace(task.learner, layout=Layout(8, block_steps=3))
-    block = next(
-        Feed(task.dataset, learner.layout, 0, devices.mesh(), resident=True).blocks(0, range(1))
-    )
-    same_batch = jax.tree.map(lambda part: np.repeat(part[:, :1], 3, axis=1), block)
-    _, sums = learner.run_steps(task.first_state(None), task.orders._replace(steps=3), same_batch)
-    assert len(set(np.round(sums.loss, 3).tolist())) == 3
+    experiment = experiment_of(photos, batch_size=8, optimizer={"learning_rate": 1e-30})
+    same_batch = jax.tree.map(lambda x: np.repeat(x[:, :1], 6, axis=1), first_block(experiment))
+    _, metrics = take_steps(experiment, 3, block=same_batch)
+    assert len(set(np.round(metrics.sums["loss"][:3], 3).tolist())) == 3
 
 
 def test_balanced_weights_equalise_the_classes():
@@ -139,61 +170,78 @@ def test_balanced_weights_equalise_the_classes():
     assert class_weights("none", dataset).tolist() == [1, 1]
 
 
-def test_class_weights_scale_the_loss(photos):
-    task = make_task(photos, "tiny", batch_size=8)
-    _, plain = take_steps(task, task.learner, 1)
-    task.orders = task.orders._replace(class_weights=2 * task.orders.class_weights)
-    _, doubled = take_steps(task, task.learner, 1)
-    assert doubled.loss[0] == pytest.approx(2 * plain.loss[0])
+def test_each_image_counts_with_the_weight_of_its_own_class(photos):
+    experiment = experiment_of(photos, batch_size=8)
+    ones = dataclasses.replace(experiment.learner, loss=lambda logits, _: 1 + 0 * logits[:, 0])
+    hyper = experiment.hyperparameters._replace(class_weights=np.float32([1, 10, 100]))
+    block = first_block(experiment)
+    ((_, metrics),) = ones.train_steps([first_state(experiment)], [(hyper, 1)], [block])
+    counts = np.bincount(np.ravel(block.labels[0, 0]), minlength=3)
+    assert len(set(counts)) > 1
+    assert metrics.sums["loss"][0] == counts @ [1, 10, 100]
+
+
+def test_the_average_of_the_weights_starts_short_and_then_has_its_decay(photos):
+    experiment = experiment_of(photos, batch_size=8, ema_decay=0.15)
+    start = first_state(experiment).params
+    one, two = (take_steps(experiment, steps)[0] for steps in (1, 2))
+    expected = jax.tree.map(
+        lambda a, b, c: 0.15 * (0.1 * a + 0.9 * b) + 0.85 * c, start, one.params, two.params
+    )
+    assert_trees(two.ema["params"], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("tiny", {}), ("resvgg16", SMALL_VGG), ("cifar10_fast", {"batch_size": 8})],
+    [
+        ("tiny", {"augment": {"mixup": 0.2, "cutmix": 1.0}}),
+        ("resvgg16", SMALL_VGG),
+        ("cifar10_fast", {"batch_size": 8}),
+    ],
 )
-def test_the_step_lowers_for_accelerators_in_bfloat16(photos, platform, name, changes, monkeypatch):
-    monkeypatch.setattr(devices, "cpu_options", dict)
-    task = make_task(photos, name, precision="bfloat16", **changes)
-    program = jax.export.export(jax.jit(task.learner.run_steps), platforms=[platform])
-    text = program(*task.argument_shapes(task.learner)).mlir_module()
+def test_the_step_lowers_for_accelerators_in_bfloat16(photos, as_on_a_gpu, platform, name, changes):
+    experiment = experiment_of(photos, name, precision="bfloat16", **changes)
+    program = jax.export.export(jax.jit(experiment.learner.train_steps), platforms=[platform])
+    text = program(*argument_shapes(experiment, experiment.learner)).mlir_module()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions
     assert all("xbf16>" in line and "xf32>" not in line for line in convolutions)
     assert any("[f, 0, 1, b]" in line for line in convolutions)  # XLA's gradient, not the CPU's
 
 
-@pytest.mark.parametrize(
-    ("platform", "capability", "expected"),
-    [
-        ("cpu", "", "float32"),
-        ("gpu", "7.5", "float32"),
-        ("gpu", "12.0", "bfloat16"),
-        ("tpu", "", "bfloat16"),
-    ],
-)
-def test_precision_follows_the_device(platform, capability, expected):
-    device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-    assert devices.compute_dtype("auto", device) == expected
+def test_five_seeds_lower_to_the_convolutions_of_one(photos, as_on_a_gpu):
+    experiment = experiment_of(photos, precision="bfloat16")
+    one = argument_shapes(experiment, experiment.learner)
+
+    def convolutions(arguments):
+        program = jax.export.export(jax.jit(experiment.learner.train_steps), platforms=["cuda"])
+        return program(*arguments).mlir_module().count("stablehlo.convolution")
+
+    assert convolutions([argument * 5 for argument in one]) == convolutions(one) > 0
 
 
 ON_DEVICES = """
 import pickle, sys
 import jax, rootleaf
-from helpers import cli
-from training.test_step import SGD, make_task, take_steps
+from helpers import SGD, cli, experiment_of, take_steps
 
 photos, out = sys.argv[1:]
-task = make_task(photos, "tiny", batch_size=8, optimizer=SGD)
+settings = {"batch_size": 8, "optimizer": SGD, "augment": {"mixup": 1.0, "cutmix": 1.0}}
+ours = experiment_of(photos, **settings)
+settings["augment"]["extra"] = "own_parts:noise"
+stock = experiment_of(photos, **settings, model={"name": "own_parts:Net", "dropout": 0.0})
 # After one step, SGD's momentum is the gradient.
 with open(out + ".pickle", "wb") as file:
-    pickle.dump([take_steps(task, task.learner, steps) for steps in (1, 4)], file)
-rootleaf.train("tiny", photos, out, batch_size=8, optimizer=SGD, max_steps=4, residence="stream")
+    pickle.dump([[take_steps(ours, 1), take_steps(stock, 1)], take_steps(ours, 4)], file)
+rootleaf.train("tiny", photos, out, batch_size=8, optimizer=SGD, max_steps=4, residence="stream",
+               pretrain={"targets": "all", "batch_size": 5})
 if jax.device_count() > 1:
     sys.exit(cli("train", "--config=tiny", "--config.batch_size=6", "--workdir", out + "-6"))
 """
 
 
+@pytest.mark.slow
 def test_four_devices_agree_with_one(photos, tmp_path):
     def run(count):
         flags = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={count}"}

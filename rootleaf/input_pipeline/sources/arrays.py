@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from rootleaf.errors import UserError, some
+from rootleaf.input_pipeline.decoding import rgb_pixels
 from rootleaf.input_pipeline.listing import TEST, TRAIN, Listing, Sample, array_listing
 from rootleaf.input_pipeline.names import class_name, split_named, words
 
@@ -46,8 +48,7 @@ def _images(images: Any, what: str) -> np.ndarray | list[np.ndarray]:
     if not isinstance(images, list | tuple):
         return _check_images(np.asarray(images), what)
     try:
-        # Pillow's modes, such as a palette, are lost in an array.
-        arrays = [np.asarray(i.convert("RGB") if hasattr(i, "convert") else i) for i in images]
+        arrays = [rgb_pixels(i) if isinstance(i, Image.Image) else np.asarray(i) for i in images]
     except Exception as error:  # a closed file, or rows of unequal length
         raise UserError(f"{what} cannot be read as arrays: {error!r}.") from error
     if len({array.shape for array in arrays}) < 2:

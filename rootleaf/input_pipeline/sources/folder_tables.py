@@ -6,13 +6,14 @@ from pathlib import Path
 
 from rootleaf.errors import UserError, some
 from rootleaf.input_pipeline.listing import TEST, TRAIN, Options, Sample
-from rootleaf.input_pipeline.names import class_name, names_image, split_named, words
+from rootleaf.input_pipeline.names import class_name, is_one_to_one, names_image, split_named, words
 from rootleaf.input_pipeline.sources.manifest import list_tables, read_manifest
 from rootleaf.input_pipeline.sources.walking import Folder
 from rootleaf.input_pipeline.tables.formats import TOP_ROWS
 from rootleaf.input_pipeline.tables.table import Table
 
 _MOST_TABLES = 50  # more than this in a folder, or one in so many classes, describe single images
+_TABLE_WORDS = {"split", "splits", "label", "labels", "metadata"}  # in a file's name
 
 
 def _stem(path: str) -> str:
@@ -30,7 +31,7 @@ def _candidates(folder: Folder, classes: Collection[Folder]) -> Iterator[str]:
     if folder in classes and len(classes) > _MOST_TABLES:
         return
     if len(folder.tables) <= _MOST_TABLES:
-        yield from (name for name in folder.tables if not name.lower().endswith(".json"))
+        yield from folder.tables
     if folder not in classes:
         for child in (*folder.children, *folder.imageless_children):
             yield from _candidates(child, classes)
@@ -49,20 +50,31 @@ def _tables_listing(tables: Sequence[Table], images: Iterable[str]) -> list[Tabl
 
 def _find_tables(
     root: Path, tree: Folder, classes: Collection[Folder], options: Options
-) -> list[Table]:
-    """Return the first rows of each table that lists the images, and is not a set of answers."""
-    tables = []
+) -> tuple[list[Table], list[str]]:
+    """Return the first rows of each table that lists the images, and is not a set of answers.
+
+    Also return the files that might be such tables, but were not or could not be read.
+    """
+    tables, unread = [], []
     for name in _candidates(tree, classes):
+        suffix = Path(name).suffix.lower()
+        if suffix == ".json":  # most are annotations of other kinds, and large
+            unread.append(name)
+            continue
         try:
             table = read_manifest(root / name, options, TOP_ROWS)
-        except UserError:
-            if not classes and not name.lower().endswith(".txt"):
-                raise
-            continue  # a README, say
+        except UserError as error:
+            if suffix == ".txt":
+                continue  # a README, say
+            if not classes or split_named(name) or _TABLE_WORDS & set(words(name)):
+                hint = f"To leave it unread, add --config.ignore='{Path(name).name}'."
+                raise UserError(f"{error} {hint}") from error
+            unread.append(name)
+            continue
         is_ours = table.titles[:2] == ["path", "rank"]  # from `rootleaf predict`
         if not is_ours and "submission" not in words(name):
             tables.append(table)
-    return _tables_listing(tables, tree.all_images())
+    return _tables_listing(tables, tree.all_images()), unread
 
 
 def _has_a_say(table: Table) -> bool:
@@ -99,7 +111,7 @@ def _merge(
             raise UserError(f"{sample.name} is listed for two splits, in {names}.")
 
     pairs = {(s.label, listed[s.name].label) for s in images if s.label and s.name in listed}
-    if any(len(set(labels)) < len(pairs) for labels in zip(*pairs, strict=True)):
+    if not is_one_to_one(pairs):
         raise UserError(
             f"The labels in {names} differ from the class folders of {root}. "
             "To go by the table, give it as --data, or name its column with --config.columns.label."
@@ -128,16 +140,20 @@ def _without_doubtful_labels(images: Sequence[Sample], known: Collection[str]) -
     return [image if image.label in classes else image._replace(label="") for image in images]
 
 
+def _not_read(names: list[str]) -> str:
+    return f"Not read: {some(names, 3)}." if names else ""
+
+
 def add_tables(
     root: Path, tree: Folder, images: list[Sample], classes: set[Folder], options: Options
 ) -> tuple[list[Sample], dict[str, str], str]:
     """Read the tables that give what the folders do not, and name those that are left unread."""
-    tables = _find_tables(root, tree, classes, options)
+    tables, unread = _find_tables(root, tree, classes, options)
     is_asked = bool(options.columns or options.image_folder)
     if not tables:
-        if is_asked and not options.known_classes:
+        if is_asked and not options.is_inherited:
             raise UserError(f"columns and image_folder are for a table, but {root} has none.")
-        return images, {}, ""
+        return images, {}, _not_read(unread)
 
     if "label" in options.columns:
         open_images = [image._replace(label="") for image in images]
@@ -156,6 +172,5 @@ def add_tables(
             hint = f"To leave a table unread, add, say, --config.ignore='{used[-1].path.name}'."
             raise UserError(f"{error} {hint}") from error
         used = []
-    if unread := [t.path.relative_to(root).as_posix() for t in tables if t not in used]:
-        reading += f"Not read: {some(unread, 3)}."
-    return images, groups, reading
+    unread += [table.path.relative_to(root).as_posix() for table in tables if table not in used]
+    return images, groups, reading + _not_read(unread)

@@ -8,7 +8,12 @@ from pathlib import Path
 from rootleaf import console
 from rootleaf.errors import UserError, some, suggestion
 from rootleaf.input_pipeline.listing import TEST, TRAIN, Listing, Options, Sample, Skipped
-from rootleaf.input_pipeline.names import names_container, names_unlabelled, split_named
+from rootleaf.input_pipeline.names import (
+    is_one_to_one,
+    names_container,
+    names_unlabelled,
+    split_named,
+)
 from rootleaf.input_pipeline.sources import folder_tables, layout
 from rootleaf.input_pipeline.sources.manifest import list_tables
 from rootleaf.input_pipeline.sources.masks import check_no_masks
@@ -23,7 +28,8 @@ def _classes_in(part: Folder, split: str, levels: int, known: Collection[str]) -
     classes = {c: f for c, f in classes.items() if c in known or not names_unlabelled(c)}
     if any(label in known for label in classes):
         return classes
-    if all(map(names_container, classes)) or 2 * len(part.images) > part.count() > 2 * len(classes):
+    has_mostly_loose_images = 2 * len(part.images) > part.count() > 2 * len(classes)
+    if has_mostly_loose_images or all(map(names_container, classes)):
         return {}
     # Keras's loader needs a folder round unlabelled images, such as test/unknown.
     if len(classes) == 1 and split == TEST and known and not suggestion(min(classes), known):
@@ -37,9 +43,7 @@ def _by_pattern(
     """Label `part` by `label_pattern`, unless that fits few names or only repeats the folders."""
     found = {path: options.label_in(path) for path in part.all_images()}
     pairs = {(sample.label, found[sample.name]) for sample in by_folder}
-    agrees = len(pairs) > 1 and all(
-        len(set(side)) == len(pairs) for side in zip(*pairs, strict=True)
-    )
+    agrees = len(pairs) > 1 and is_one_to_one(pairs)
     fits = sum(map(bool, found.values())) > (len(found) / 2 if by_folder else 0)
     if agrees or not fits:
         return []
@@ -132,6 +136,8 @@ def list_folder(root: Path, options: Options) -> Listing:
 
     samples, classes, reading = _list_images(root, tree, options)
     check_no_masks(root, [sample for sample in samples if sample.label])
+    if options.levels == 1 and not (options.has_levels or options.known_classes):
+        layout.check_not_editions(root, classes)
     samples, groups, from_tables = folder_tables.add_tables(root, tree, samples, classes, options)
     _check_splits(root, samples, options)
 

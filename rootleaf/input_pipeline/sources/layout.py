@@ -1,5 +1,6 @@
 """Which folders are wrappers, which are splits, and which are classes."""
 
+import string
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -104,3 +105,29 @@ def samples_of(root: Path, classes: dict[str, Folder], split: str) -> list[Sampl
         for own, folder in parts
         for path in folder.all_images()
     ]
+
+
+def check_not_editions(root: Path, classes: Collection[Folder]) -> None:
+    """Refuse folders such as colour/CLASS and grey/CLASS, or SITE/train/CLASS.
+
+    Each holds the same named sub-folders, and nothing else. Those may be the real classes.
+    """
+
+    def inner_names(folder: Folder) -> frozenset[str]:
+        holders = [split for _, split in _inner_splits(folder)] or [folder]
+        if any(holder.images for holder in holders):
+            return frozenset()
+        return frozenset(child.name for holder in holders for child in holder.children)
+
+    outer = sorted({folder.name for folder in classes})
+    if len(outer) < 2:
+        return
+    (names, *others) = {inner_names(folder) for folder in classes}
+    named = [name for name in names if not names_container(name)]
+    is_series = len({name.strip(string.digits) for name in named}) < 2  # such as day1 and day2
+    if not (others or is_series):
+        raise UserError(
+            f"In {root}, each of {some(outer)} holds "
+            f"{some(sorted(named))}, so either could be the classes. For the outer folders, add "
+            "--config.levels=1. For the inner, give one of the outer as --data."
+        )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from rootleaf.errors import UserError, some
 from rootleaf.input_pipeline.listing import TEST, TRAIN, VALIDATION, Options
-from rootleaf.input_pipeline.names import names_image, split_named, words
+from rootleaf.input_pipeline.names import is_one_to_one, names_image, split_named, words
 from rootleaf.input_pipeline.sources.manifest_files import Finder
 from rootleaf.input_pipeline.tables.labels import loosely
 from rootleaf.input_pipeline.tables.table import Table
@@ -29,7 +29,7 @@ def _given_columns(table: Table, options: Options) -> dict[str, list[int]]:
         found += [i for i in range(table.width) if str(i + 1) == wanted]
         if found or wanted == "none":
             given[role] = found[:1]
-        elif not options.known_classes:
+        elif not options.is_inherited:
             raise UserError(
                 f"columns.{role} is {wanted!r}, but {table.path} has {some(titles, 20)}."
             )
@@ -143,7 +143,7 @@ class Columns:
     def _best_label(self, candidates: list[int]) -> int:
         """If the columns say the same thing, names are preferred to numbers."""
         rows = set(filter(all, zip(*map(self._table.column, candidates), strict=True)))
-        if any(len(set(column)) < len(rows) for column in zip(*rows, strict=True)):
+        if not is_one_to_one(rows):
             return self._only("label", candidates)
         candidates = sorted(candidates, key=lambda i: self._words[i] != "label")
         return min(candidates, key=lambda i: all(map(str.isdecimal, self._values[i])))

@@ -54,7 +54,7 @@ class Finder:
         # The folder may be typed from beside the table, or from the current folder.
         typed = Path(options.image_folder).expanduser()
         folders = [f.absolute() for f in (table.parent / typed, typed) if f.is_dir()]
-        if not folders and not options.known_classes:
+        if not folders and not options.is_inherited:
             raise UserError(f"image_folder is {typed}, but {table.parent} has no such folder.")
         self.folder = Path(os.path.normpath(folders[0] if folders else table.parent))
         self._is_given = bool(options.image_folder and folders)

@@ -11,7 +11,7 @@ from rootleaf.files import cache_folder, replacing
 from rootleaf.input_pipeline.decoding import digest_of
 from rootleaf.input_pipeline.listing import Listing, Sample, array_listing
 
-_VERSION = 1  # raise it when the file's contents change
+_VERSION = 2  # raise it when the file's contents change
 
 
 def _cache_file(folder: Path) -> Path:
@@ -35,7 +35,9 @@ def load_arrays(folder: Path) -> Listing | None:
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
         return None
     samples = list(map(Sample, index["names"], index["labels"], index["splits"]))
-    return array_listing(samples, pixels, index["classes"], index["groups"])
+    listing = array_listing(samples, pixels, index["classes"], index["groups"])
+    listing.reading, listing.unlabelled = index["reading"], index["unlabelled"]
+    return listing
 
 
 def save_arrays(folder: Path, listing: Listing) -> None:
@@ -45,6 +47,8 @@ def save_arrays(folder: Path, listing: Listing) -> None:
         "shape": listing.pixels.shape,
         "classes": listing.class_order,
         "groups": listing.groups,
+        "reading": listing.reading,
+        "unlabelled": listing.unlabelled,
         "names": [sample.name for sample in listing.samples],
         "labels": [sample.label for sample in listing.samples],
         "splits": [sample.split for sample in listing.samples],

@@ -142,9 +142,13 @@ def read_listing(name: str, builder: Any) -> Listing:
 
     if name == "tf_flowers":  # stock tfds numbers the flowers in another order than we do
         classes.sort()
+    listing = Listing(samples, fetch, classes, groups=group_of)
     if in_memory:
-        return array_listing(samples, np.stack(arrays), classes, group_of)
-    return Listing(samples, fetch, classes, groups=group_of)
+        listing = array_listing(samples, np.stack(arrays), classes, group_of)
+    listing.unlabelled = sum(map(len, sources.values())) - len(samples)
+    if unread := [key for key in info.splits if key not in splits]:
+        listing.reading = f"the publisher's classes and splits. Not read: {', '.join(unread)}."
+    return listing
 
 
 def read_folder(name: str, folder: Path) -> Listing:

@@ -2,37 +2,19 @@
 
 import contextlib
 import importlib
-import logging
 import re
 from collections.abc import Iterator
 
+from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.input_pipeline.listing import Listing
 from rootleaf.input_pipeline.sources import tfds_cache, tfds_catalog
 
 
 @contextlib.contextmanager
-def _quiet_logging() -> Iterator[None]:
-    """tfds logs through absl, which gives the root logger a handler for good if it has none."""
-    from absl.logging import get_absl_logger
-
-    def is_error(record: logging.LogRecord) -> bool:  # it even warns that a new folder is empty
-        return record.levelno >= logging.ERROR
-
-    placeholder = logging.NullHandler()
-    logging.root.addHandler(placeholder)
-    get_absl_logger().addFilter(is_error)
-    try:
-        yield
-    finally:
-        get_absl_logger().removeFilter(is_error)
-        logging.root.removeHandler(placeholder)
-
-
-@contextlib.contextmanager
 def _using_tfds(name: str) -> Iterator[None]:
     """Import tfds, and turn its failures into messages."""
-    with _quiet_logging():
+    with console.quiet_absl():  # it even warns that a new folder is empty
         try:
             # The package itself hides a failure to import this, and is then an empty module.
             importlib.import_module("tensorflow_datasets.public_api")

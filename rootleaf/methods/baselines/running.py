@@ -22,7 +22,6 @@ from rootleaf.methods.baselines.neighbours import knn
 from rootleaf.methods.baselines.patternnet import patternnet
 from rootleaf.methods.baselines.problem import Outcome, Problem
 from rootleaf.methods.baselines.shallow import shallow
-from rootleaf.reports.tables import table
 
 METHODS: dict[str, Callable[[Problem], Outcome]] = {
     "softmax": classical.softmax,
@@ -94,18 +93,3 @@ def run_baselines(
             write_json(kept, Score(top1, split, len(truth), seconds, settings)._asdict())
         scores[name] = Score(**json.loads(kept.read_bytes()))
     return scores
-
-
-def baselines_table(scores: dict[str, Score]) -> str:
-    rows = [
-        [
-            name,
-            f"{s.top1:.2%}",
-            f"{s.seconds:,.0f}",
-            ", ".join(f"{k}={v}" for k, v in s.settings.items()),
-        ]
-        for name, s in scores.items()
-    ]
-    _, split, images, _, _ = next(iter(scores.values()))
-    header = ["method", "top-1", "seconds", "settings"]
-    return f"{table([header, *rows])}\n\n{split}: {images:,} images"

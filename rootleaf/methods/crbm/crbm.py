@@ -15,7 +15,7 @@ from rootleaf.nets.cdbn import hidden_probabilities, pool_probabilities
 from rootleaf.nets.classifier import FirstLayer
 from rootleaf.nets.cpu.convolution import convolve
 from rootleaf.nets.layers import blocks
-from rootleaf.training.step import State
+from rootleaf.training.step import TrainState
 
 _INITIAL_STD = 0.01
 _LARGEST_VARIANCE_RATIO, _RATE_CUT = 2.0, 0.9  # Katole's guard
@@ -38,7 +38,7 @@ class Penalties(NamedTuple):
     l2: float
 
 
-class Watched(NamedTuple):
+class Diagnostics(NamedTuple):
     reconstruction_error: Any  # the mean square
     activation: Any  # the mean over hidden units
     variance_ratio: Any
@@ -66,14 +66,16 @@ class Crbm:
     layer: FirstLayer
     gaussian: bool
 
-    def first_state(self, key: jax.Array, channels: int, learning_rate: float) -> State:
+    def initial_weights(self, key: jax.Array, channels: int) -> Weights:
         _, maps, size, _, _ = self.layer
         kernel = _INITIAL_STD * jax.random.normal(key, (size * size * channels * maps,))
-        weights = Weights(
-            kernel.reshape(size, size, channels, maps), jnp.zeros(maps), jnp.zeros(channels)
-        )
+        kernel = kernel.reshape(size, size, channels, maps)
+        return Weights(kernel, jnp.zeros(maps), jnp.zeros(channels))
+
+    @staticmethod
+    def create_state(weights: Weights, learning_rate: float) -> TrainState:
         descent = Descent(jax.tree.map(jnp.zeros_like, weights), jnp.float32(learning_rate))
-        return State(jnp.zeros((), jnp.int32), weights, {}, descent)
+        return TrainState(jnp.zeros((), jnp.int32), weights, {}, descent, {})
 
     def correlate(self, visible: jax.Array, kernel: jax.Array) -> jax.Array:
         return convolve(visible, kernel, self.layer.stride, ((self.layer.padding,) * 2,) * 2)
@@ -102,10 +104,15 @@ class Crbm:
         return Weights(correlation / positions, hidden.mean(range(5)), visible.mean((0, 1, 2)))
 
     def step(
-        self, state: State, key: jax.Array, visible: jax.Array, momentum: Any, penalties: Penalties
-    ) -> tuple[State, Watched]:
+        self,
+        state: TrainState,
+        key: jax.Array,
+        visible: jax.Array,
+        momentum: Any,
+        penalties: Penalties,
+    ) -> tuple[TrainState, Diagnostics]:
         """Take one step of CD-1. Katole's positive phase uses the drawn hidden states."""
-        weights, (velocity, rate) = state.params, state.optimizer
+        weights, (velocity, rate) = state.params, state.opt_state
         probabilities = self.hidden_given(weights, visible)
         hidden = draw_hidden(key, probabilities)
         rebuilt = self.visible_given(weights, hidden, visible)
@@ -128,5 +135,9 @@ class Crbm:
             bias=jnp.where(unstable, 0, velocity.bias),
         )
         descent = Descent(velocity, jnp.where(unstable, _RATE_CUT * rate, rate))
-        watched = Watched(jnp.mean((rebuilt - visible) ** 2), activations.mean(), ratio, rate)
-        return State(state.step + 1, optax.tree.add(weights, velocity), {}, descent), watched
+        diagnostics = Diagnostics(
+            jnp.mean((rebuilt - visible) ** 2), activations.mean(), ratio, rate
+        )
+        return TrainState(
+            state.step + 1, optax.tree.add(weights, velocity), {}, descent, {}
+        ), diagnostics

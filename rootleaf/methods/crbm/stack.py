@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import json
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +11,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from jax import lax
 from ml_collections import ConfigDict
 
 from rootleaf import console
-from rootleaf.errors import Interrupted, UserError
+from rootleaf.errors import UserError
 from rootleaf.files import replacing
-from rootleaf.input_pipeline.batching import PRETRAIN, Block, Feed, Layout, stream_key
+from rootleaf.input_pipeline.batching import Layout
 from rootleaf.input_pipeline.dataset import Dataset
 from rootleaf.input_pipeline.listing import TRAIN
-from rootleaf.input_pipeline.scaling import Scaling, scale, some_scaled
+from rootleaf.input_pipeline.scaling import Scaling, some_scaled
 from rootleaf.input_pipeline.unlabelled import load_unlabelled
-from rootleaf.methods.crbm.crbm import Crbm, Penalties, Watched, Weights
+from rootleaf.methods.crbm.crbm import Crbm, Weights
+from rootleaf.methods.crbm.learner import CrbmLearner
 from rootleaf.methods.crbm.pictures import draw_filters
-from rootleaf.nets.cdbn import whiten
 from rootleaf.nets.classifier import FROZEN, Classifier, FirstLayer, Variables
-from rootleaf.nets.layers import centre_crop, max_pool
+from rootleaf.nets.layers import max_pool
 from rootleaf.runs.checkpoints import Damaged
-from rootleaf.runs.metrics_log import open_after
+from rootleaf.runs.metrics_log import Progress
 from rootleaf.runs.model_folder import ELSEWHERE, ModelFolder
-from rootleaf.runtime.signals import deferred_signals
-from rootleaf.training.fitting import Start
-from rootleaf.training.step import State
-
-_BLOCK_VALUES = 1_500_000  # of input, in one dispatch
+from rootleaf.runtime import devices
+from rootleaf.training import loop
+from rootleaf.training.experiment import Experiment, WarmStart, block_steps
 
 
 def hand_over(layers: Sequence[FirstLayer], stack: Sequence[Weights], images: Any) -> Variables:
@@ -78,7 +73,6 @@ class Pretraining:
                 "Choose another network, or empty pretrain.targets."
             )
         self._layers = layers if FROZEN in layers[0].path else layers[: config.pretrain.layers]
-        self._crbms = [Crbm(layer, gaussian=not i) for i, layer in enumerate(self._layers)]
         self._config, self._labelled, self._scaling, self._path = config, labelled, scaling, path
         # A mistake must show now, and not after days of other networks' training. Once they have
         # been learned from, the images need not be kept.
@@ -89,128 +83,72 @@ class Pretraining:
     def _data(self) -> Dataset:
         data = load_unlabelled(self._config, self._labelled)
         with contextlib.suppress(Damaged):  # `_layer` goes back to a whole checkpoint
-            self._check_same(data, ModelFolder(self._path / "layer1").read_progress())
+            self._check_same(data, Progress(**ModelFolder(self._path / "layer1").read_progress()))
         return data
 
-    def _check_same(self, data: Dataset, progress: dict[str, Any]) -> None:
-        if progress.get("data", data.fingerprint()) != data.fingerprint():
+    def _check_same(self, data: Dataset, progress: Progress) -> None:
+        if progress.fingerprint not in ("", data.fingerprint()):
             raise UserError(
                 f"{self._path} has learned from other images than those in {data.source}. "
                 f"Give those as pretrain.data. {ELSEWHERE}"
             )
 
-    def _visible(self, below: Sequence[Weights], pixels: jax.Array) -> jax.Array:
-        x = scale(pixels.reshape(-1, *self._data.input_shape), self._scaling)
-        x = whiten(centre_crop(x, self._config.image_size))
-        for crbm, weights in zip(self._crbms, below, strict=False):
-            x = crbm.pooled(weights, x)
-        return x
+    def _experiment(
+        self, folder: ModelFolder, below: list[Weights], start: WarmStart
+    ) -> Experiment:
+        config, settings, data = self._config, self._config.pretrain, self._data
+        learner = CrbmLearner(
+            Layout(settings.batch_size, block_steps=block_steps(settings.batch_size, data)),
+            data.input_shape,
+            runs_whole_blocks=not devices.on_cpu(),
+            config=config,
+            layers=self._layers,
+            below=below,
+        )
+        return Experiment(
+            config,
+            folder,
+            learner,
+            data,
+            self._scaling,
+            outputs=0,
+            seed=config.seed,
+            epochs=settings.epochs,
+            learning_rate=settings.learning_rate,
+            initial_variables=lambda _: learner.initial_variables(learner.key),
+            warm_start=lambda: start,
+            fingerprint=data.fingerprint(),
+        )
 
-    def _program(self, depth: int, per_epoch: int) -> Callable[..., tuple[State, Watched]]:
-        """Return a function that steps through a block up to `end`, and sums what it watches."""
-        settings = self._config.pretrain
-        penalties = Penalties(settings.sparsity[depth], settings.sparsity_gain, settings.l2[depth])
-        key = jax.random.fold_in(stream_key(self._config.seed, PRETRAIN), depth)
-
-        def run(state: State, sums: Watched, below: Any, block: Block, end: int) -> Any:
-            def body(_: Any, carry: tuple[State, Watched]) -> tuple[State, Watched]:
-                state, sums = carry
-                epoch, into = jnp.divmod(state.step, per_epoch)
-                visible = self._visible(below, block.inputs[0, into % block.inputs.shape[1]])
-                momentum = jnp.where(epoch < settings.momentum_epoch, *settings.momentum)
-                step_key = jax.random.fold_in(key, state.step + 1)
-                state, watched = self._crbms[depth].step(
-                    state, step_key, visible, momentum, penalties
-                )
-                return state, jax.tree.map(jnp.add, sums, watched)
-
-            return lax.fori_loop(state.step, end, body, (state, sums))
-
-        return jax.jit(run)
-
-    def _first_state(self, depth: int) -> State:
-        key = jax.random.fold_in(stream_key(self._config.seed, PRETRAIN), depth)
-        channels = self._layers[depth - 1].features if depth else 3
-        rate = self._config.pretrain.learning_rate
-        return self._crbms[depth].first_state(jax.random.fold_in(key, 0), channels, rate)
-
-    def _train(
-        self, folder: ModelFolder, below: list[Weights], state: State, progress: dict[str, Any]
-    ) -> State:
-        config, depth, step = self._config, len(below), int(state.step)
-        size, rows = config.pretrain.batch_size, self._data.splits[TRAIN]
-        self._check_same(self._data, progress)
-        progress["data"] = self._data.fingerprint()
-        values = size * math.prod(self._data.input_shape)
-        layout = Layout(size, block_steps=min(max(_BLOCK_VALUES // values, 1), 50))
-        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("one",))
-        feed = Feed(self._data, layout, config.seed, mesh, resident=False)
-        per_epoch = feed.steps_per_epoch
-        progress["end"] = config.pretrain.epochs * per_epoch
-        stop = min(progress["end"], config.max_steps or progress["end"])
-        program, sums = self._program(depth, per_epoch), Watched(*np.float32(progress["sums"]))
-        state, sums = jax.device_put((state, sums), jax.NamedSharding(mesh, jax.P()))
-        console.say(f"Pretraining layer {depth + 1} on {len(rows):,} images, from step {step:,}")
-
-        saved_at = time.monotonic()
-        with (
-            deferred_signals() as signals,
-            console.progress("Pretraining", stop, "steps", done=step) as advance,
-            open_after(folder.metrics, step // per_epoch) as log,
-        ):
-            for block, end in feed.spans(step, stop):
-                state, sums = jax.block_until_ready(program(state, sums, below, block, end))
-                advance(end - step)
-                step = end
-                if step % per_epoch == 0:
-                    point = {"step": step, "epoch": step // per_epoch}
-                    means = {name: float(v) / per_epoch for name, v in sums._asdict().items()}
-                    log.write(json.dumps(point | means).encode() + b"\n")
-                    log.flush()
-                    line = "Epoch {epoch}: reconstruction error {reconstruction_error:.4f}"
-                    console.say(line.format(**point, **means))
-                    sums = jax.tree.map(jnp.zeros_like, sums)
-                overdue = time.monotonic() - saved_at >= config.checkpoint_every_seconds
-                if overdue or signals.caught or step == stop:
-                    if not np.isfinite(state.params.kernel).all():
-                        raise UserError(
-                            f"The CRBM's weights are not finite at step {step:,}. "
-                            "Start a new run with a lower pretrain.learning_rate."
-                        )
-                    with replacing(folder.path / "filters.png") as scratch:
-                        draw_filters(state.params.kernel).save(scratch)
-                    progress["sums"] = [float(value) for value in sums]
-                    folder.checkpoints.save(state, state.params._asdict(), progress)
-                    saved_at = time.monotonic()
-                    if signals.caught:
-                        raise Interrupted(step, signals.caught)
-        return state
-
-    def _layer(self, below: list[Weights], steps_below: str) -> tuple[State, bool]:
-        """Bring a layer up to date, and say whether max_steps has stopped it."""
-        folder = ModelFolder(self._path / f"layer{len(below) + 1}")
-        checkpoints, state = folder.checkpoints, self._first_state(len(below))
+    def _layer(self, below: list[Weights], start: WarmStart) -> tuple[Weights, WarmStart]:
+        """Train the next layer if need be. `start` says how far those `below` it have got."""
+        number = len(below) + 1
+        folder = ModelFolder(self._path / f"layer{number}")
         with folder.locked(wait=True):
-            checkpoints.set_aside_damaged()
-            progress: dict[str, Any] = {"below": steps_below, "sums": [0] * 4, "end": math.inf}
-            if saved := folder.read_progress():
-                if saved["below"] == steps_below:
-                    state, progress = checkpoints.restore_training(state), saved
-                else:  # max_steps has been raised, and the layers below have trained on
-                    checkpoints.clear()
-            if int(state.step) < min(progress["end"], self._config.max_steps or math.inf):
-                state = self._train(folder, below, state, progress)
-        return jax.device_get(state), int(state.step) < progress["end"]
+            folder.checkpoints.set_aside_damaged()
+            progress = Progress(**folder.read_progress())
+            stop = min(progress.total_steps or math.inf, self._config.max_steps or math.inf)
+            if progress.step < stop or progress.early_start not in ("", start.steps):
+                self._check_same(self._data, progress)
+                images = len(self._data.splits[TRAIN])
+                console.say(f"Pretraining layer {number} on {images:,} images")
+                (run,) = loop.train([self._experiment(folder, below, start)])
+                progress = run.progress
+            weights = Weights(**folder.checkpoints.restore("training")["params"])
+            with replacing(folder.path / "filters.png") as scratch:
+                draw_filters(weights.kernel).save(scratch)
+        unfinished = progress.step < progress.total_steps
+        return weights, WarmStart(dict, f"{start.steps} {progress.step}", unfinished)
 
     @functools.cached_property
-    def _start(self) -> Start:
+    def _filters(self) -> WarmStart:
         stack: list[Weights] = []
-        steps, cut_short = "", False
+        start = WarmStart(dict, "", unfinished=False)
         for _ in self._layers:
-            state, cut_short = self._layer(stack, steps)
-            stack, steps = [*stack, state.params], f"{steps} {state.step}"
+            weights, start = self._layer(stack.copy(), start)
+            stack.append(weights)
         images = functools.partial(some_scaled, self._labelled, self._scaling)
-        return Start(lambda: hand_over(self._layers, stack, images()), steps, cut_short)
+        return start._replace(variables=lambda: hand_over(self._layers, stack, images()))
 
-    def __call__(self) -> Start:
-        return self._start
+    def __call__(self) -> WarmStart:
+        return self._filters

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import zlib
 from pathlib import Path
@@ -16,10 +17,9 @@ from rootleaf.files import cache_folder, replacing
 from rootleaf.input_pipeline.cache import RowFile
 from rootleaf.input_pipeline.dataset import Dataset, decoder_for
 from rootleaf.input_pipeline.listing import TRAIN
-from rootleaf.input_pipeline.scaling import scale
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.runtime import devices
-from rootleaf.training.evaluation import BatchedFunction, batch_size_for
+from rootleaf.training.evaluation import BatchedFunction, batch_size_for, embedding_of
 
 _PIECE_ROWS = 2048
 _MEAN_IMAGES = 100
@@ -48,11 +48,7 @@ def embed(
     network: Classifier, backbone: Variables, dataset: Dataset, config: ConfigDict
 ) -> Dataset:
     """Return `dataset` with each image replaced by its embedding, which is cached on disk."""
-
-    def embedding(variables: Variables, images: jax.Array) -> jax.Array:
-        x = scale(images, variables["scaling"])
-        return network.apply(variables, x, train=False, method="features")[0]
-
+    embedding = functools.partial(embedding_of, network)
     settings = f"{config.model.to_dict()} {decoder_for(config)} {config.image_size}"
     path = _cache_path(backbone, dataset, settings)
     rows = np.arange(len(dataset.samples))
@@ -95,7 +91,7 @@ def nearest_mean_head(embedded: Dataset) -> dict[str, np.ndarray]:
     means = np.zeros((classes, *embedded.input_shape), np.float32)
     for piece in np.array_split(rows, -(-len(rows) // _PIECE_ROWS)):
         np.add.at(means, embedded.labels[piece], embedded.read(piece))
-    means /= np.bincount(embedded.labels[rows])[:, None]
+    means /= np.maximum(np.bincount(embedded.labels[rows], minlength=classes), 1)[:, None]
     centre = means.mean(axis=0)
     kernel = (means - centre).T
     bias = -centre @ kernel - np.sum(kernel**2, axis=0) / 2

@@ -17,14 +17,16 @@ def group_rows(tree: Tree, largest: int, names: dict[str, str]) -> list[tuple[st
     groups = tree.groups(largest)
     nodes = map(tree.common_ancestor, groups)
     titles = ["mixed" if node == TOP else names.get(node, node) for node in nodes]
-    repeats, taken, rows = collections.Counter(map(str.casefold, titles)), set(), []
+    repeats = collections.Counter(map(str.casefold, titles))
+    taken, rows = set(repeats), []
     last: collections.Counter[str] = collections.Counter()
     for title, members in zip(titles, groups, strict=True):
         key, name = title.casefold(), title
-        while name.casefold() in taken or repeats[name.casefold()] > (name == title):
-            last[key] += 1
-            name = f"{title} {last[key]}"
-        taken.add(name.casefold())
+        if repeats[key] > 1:  # number it, passing over any name that another group has
+            while name.casefold() in taken:
+                last[key] += 1
+                name = f"{title} {last[key]}"
+            taken.add(name.casefold())
         rows += [
             (member, name, names.get(member, ""), ANCESTOR_SEPARATOR.join(tree.ancestors(member)))
             for member in members

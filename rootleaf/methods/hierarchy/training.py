@@ -17,13 +17,21 @@ from rootleaf.input_pipeline.listing import TRAIN
 from rootleaf.input_pipeline.scaling import fit_scaling
 from rootleaf.methods.crbm.stack import Pretraining
 from rootleaf.methods.crbm.targets import targets_of
+from rootleaf.methods.finetune.experiments import finetune_experiment
 from rootleaf.nets.classifier import Classifier, Variables
 from rootleaf.runs.model_folder import ModelFolder
 from rootleaf.runs.run_folder import RunFolder
 from rootleaf.settings.networks import leaf_model, leaf_network, main_network
-from rootleaf.training.dispatching import alone
-from rootleaf.training.fitting import Fitting, Start
-from rootleaf.training.task import Task, last_steps
+from rootleaf.training import loop
+from rootleaf.training.experiment import (
+    Experiment,
+    WarmStart,
+    last_steps,
+    make_experiment,
+    make_learner,
+)
+from rootleaf.training.run import Run
+from rootleaf.training.step import SupervisedLearner
 
 ROOT = -1  # in place of a group's number
 _SEED_STRIDE = 1_000_003  # so that no leaf shares its draws with a run that has a nearby seed
@@ -63,11 +71,15 @@ def folder_of(run: RunFolder, group: int) -> ModelFolder:
 def last_steps_of(config: ConfigDict, dataset: Dataset) -> dict[int, int]:
     """Return the step at which each of a run's networks stops, by group."""
     labels, taxonomy = dataset.labels[dataset.splits[TRAIN]], dataset.taxonomy
-    stops = {ROOT: last_steps(config, config.epochs, len(labels))[1]}
+
+    def stop(epochs: int, images: int) -> int:
+        return last_steps(config, epochs, images, config.batch_size)[1]
+
+    stops = {ROOT: stop(config.epochs, len(labels))}
     if taxonomy and config.hierarchy.kind == "leaves":
         images = np.bincount(taxonomy.group_of[labels]).tolist()
         epochs = config.leaves.epochs or config.epochs
-        stops |= {g: last_steps(config, epochs, images[g])[1] for g in taxonomy.groups_with_leaves}
+        stops |= {group: stop(epochs, images[group]) for group in taxonomy.groups_with_leaves}
     return stops
 
 
@@ -99,7 +111,7 @@ class HierarchyTraining:
         self._leaf_filters = self._root_filters
         if self._targets.leaves and not (self._root_filters and self._alike):
             self._leaf_filters = self._pretraining(self._leaf, "leaves")
-        self._trained: dict[int, Start] = {}
+        self._trained: dict[int, WarmStart] = {}
 
     def _pretraining(self, network: Classifier, name: str) -> Pretraining:
         path = self._folder.pretraining / name
@@ -109,14 +121,19 @@ class HierarchyTraining:
         return "the root" if group == ROOT else f"leaf {group + 1}"
 
     @functools.cached_property
-    def _largest_leaf(self) -> Task:
-        """The task whose compiled programs every leaf uses."""
-        images = self._taxonomy.group_of[self._dataset.labels[self._dataset.splits[TRAIN]]]
-        group = max(self._leaves, key=np.bincount(images).__getitem__)
-        data = _leaf_data(self._dataset, self._taxonomy, group)
-        return Task(self._config, self._leaf, data, scaling=self._scaling)
+    def _leaf_learner(self) -> SupervisedLearner:
+        """Every leaf uses it, and so its compiled programs.
 
-    def _origin(self, group: int) -> tuple[str, float, Callable[[], Start] | None]:
+        Its blocks are sized for the median leaf: an accelerator runs a whole block, however few of
+        its steps a leaf needs.
+        """
+        images = self._taxonomy.group_of[self._dataset.labels[self._dataset.splits[TRAIN]]]
+        counts = np.bincount(images)
+        group = sorted(self._leaves, key=lambda leaf: counts[leaf])[len(self._leaves) // 2]
+        data = _leaf_data(self._dataset, self._taxonomy, group)
+        return make_learner(self._config, self._leaf, data)
+
+    def _origin(self, group: int) -> tuple[str, float, Callable[[], WarmStart] | None]:
         """Return what a leaf starts from, in words; its learning rate; and that start."""
         settings = self._config.leaves
         rate = settings.learning_rate or self._config.optimizer.learning_rate
@@ -131,45 +148,54 @@ class HierarchyTraining:
             return "scratch", rate, None
         return self._name(source), rate, lambda: self._train(source)
 
-    def _job(self, group: int) -> tuple[str, Task, Callable[[], Start] | None]:
-        config = self._config
-        if group == ROOT:
-            data = _root_data(self._dataset, self._taxonomy)
-            task = Task(config, self._root, data, self._backbone, self._scaling)
-            return f"Root: {len(data.classes):,} groups", task, self._root_filters
-        data = _leaf_data(self._dataset, self._taxonomy, group)
-        origin, rate, start = self._origin(group)
-        task = self._largest_leaf.sibling(
-            data,
-            (config.seed + _SEED_STRIDE * (group + 1)) % 2**32,
-            config.leaves.epochs or config.epochs,
-            rate,
-        )
-        title = (
-            f"Leaf {group + 1} of {len(self._taxonomy.groups)}, {self._taxonomy.groups[group]}: "
-            f"{len(data.classes):,} classes, {len(data.splits[TRAIN]):,} images, from {origin}"
-        )
-        return title, task, start
+    def _root_experiment(self) -> Experiment:
+        config, data = self._config, _root_data(self._dataset, self._taxonomy)
+        if self._backbone:
+            return finetune_experiment(config, self._folder, self._root, data, self._backbone)
+        learner = make_learner(config, self._root, data)
+        experiment = make_experiment(config, self._folder, learner, data, self._scaling)
+        return dataclasses.replace(experiment, warm_start=self._root_filters)
 
-    def _train(self, group: int) -> Start:
+    def _leaf_experiment(self, group: int) -> Experiment:
+        config, data = self._config, _leaf_data(self._dataset, self._taxonomy, group)
+        _, rate, warm_start = self._origin(group)
+        return dataclasses.replace(
+            make_experiment(
+                config, self._folder.leaf(group), self._leaf_learner, data, self._scaling
+            ),
+            seed=(config.seed + _SEED_STRIDE * (group + 1)) % 2**32,
+            epochs=config.leaves.epochs or config.epochs,
+            learning_rate=rate,
+            warm_start=warm_start,
+        )
+
+    def _title(self, group: int, data: Dataset) -> str:
+        if group == ROOT:
+            return f"Root: {len(data.classes):,} groups"
+        groups, origin = self._taxonomy.groups, self._origin(group)[0]
+        return (
+            f"Leaf {group + 1} of {len(groups)}, {groups[group]}: {len(data.classes):,} classes, "
+            f"{len(data.splits[TRAIN]):,} images, from {origin}"
+        )
+
+    def _train(self, group: int) -> WarmStart:
         if group not in self._trained:
-            folder = folder_of(self._folder, group)
-            title, task, start = self._job(group)
-            with folder.locked(wait=self._part is not None):
-                fitting = Fitting(task, folder, start)
-                if not fitting.finished:
-                    if start and not fitting.tally.step:
-                        start()
-                    console.say(title)
-                    alone(fitting.run())
-            self._trained[group] = fitting.as_start()
+            experiment = self._root_experiment() if group == ROOT else self._leaf_experiment(group)
+            with experiment.folder.locked(wait=self._part is not None):
+                run = Run(experiment)
+                if not run.finished:
+                    if experiment.warm_start and not run.step:
+                        experiment.warm_start()  # it may train a network, which has its own title
+                    console.say(self._title(group, experiment.dataset))
+                    (run,) = loop.train([experiment])
+            self._trained[group] = run.as_warm_start()
         return self._trained[group]
 
     def run(self) -> list[str]:
         """Train this part's share, and name the networks that are still unfinished."""
         number, of = self._part or (1, 1)
         stops = last_steps_of(self._config, self._dataset)
-        for group in [*stops][(number - 1) % of :: of]:
+        for group in list(stops)[(number - 1) % of :: of]:
             self._train(group)
         steps = {group: folder_of(self._folder, group).checkpoints.latest_step() for group in stops}
         if behind := [group for group, stop in stops.items() if (steps[group] or 0) < stop]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rootleaf.nets.cpu import winograd
+from rootleaf.runtime import devices
 
 Padding = tuple[tuple[int, int], ...]
 
@@ -20,6 +21,7 @@ _NHWC = ("NHWC", "HWIO", "NHWC")
 _NONE, _ONE_PIXEL = ((0, 0), (0, 0)), ((1, 1), (1, 1))
 # The channels from which each form was measured to win.
 _WINOGRAD_CHANNELS, _WINOGRAD_GRADIENT_CHANNELS, _SHIFTED_GRADIENT_CHANNELS = 128, 32, 8
+_SLIDING_GRADIENT_CHANNELS, _SLIDING_GRADIENT_SIDE = 16, 64  # at most
 
 
 def _padded(x: jax.Array, padding: Sequence[tuple[int, int]]) -> jax.Array:
@@ -46,6 +48,7 @@ def _keeps_size(kernel: jax.Array, stride: int, padding: Padding) -> bool:
     return (kernel.shape[:2], stride, padding) == ((3, 3), 1, _ONE_PIXEL)
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))  # layers of one shape are traced once
 def _cpu_forward(x: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
     if _keeps_size(kernel, stride, padding) and winograd.suits(x, kernel, _WINOGRAD_CHANNELS):
         return winograd.convolve(x, kernel)
@@ -88,21 +91,55 @@ def _shifted_gradient(x: jax.Array, grad: jax.Array) -> jax.Array:
     return (across.T @ down).reshape(3, x.shape[-1], 3, -1).transpose(2, 0, 1, 3)
 
 
+def _suits_sliding(x: jax.Array, edges: list[tuple[int, int]]) -> bool:
+    """It was measured to win for thin layers on small maps, in oneDNN's AVX2 kernels."""
+    return (
+        x.dtype == jnp.float32
+        and x.shape[-1] <= _SLIDING_GRADIENT_CHANNELS
+        and x.shape[2] <= _SLIDING_GRADIENT_SIDE
+        and min(map(min, edges)) >= 0
+        and devices.onednn_instructions() == "avx2"
+    )
+
+
+def _sliding_gradient(
+    x: jax.Array, grad: jax.Array, stride: int, edges: list[tuple[int, int]]
+) -> jax.Array:
+    """A kernel's gradient with no copies: all of `grad` is one kernel, which slides over `x`.
+
+    Seen as one volume of a single channel, `x` is [images, rows, columns x channels].
+    """
+    images, height, width, channels = x.shape
+    rows, (left, right) = edges
+    result = lax.conv_general_dilated(
+        x.reshape(1, images, height, width * channels, 1),
+        grad[..., None, :],
+        window_strides=(1, 1, 1),
+        padding=((0, 0), rows, (left * channels, right * channels)),
+        rhs_dilation=(1, stride, stride * channels),
+        dimension_numbers=("NDHWC", "DHWIO", "NDHWC"),
+    )
+    taps = result.shape[2]
+    return result.reshape(taps, taps, channels, -1)
+
+
 def _kernel_gradient(
     x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int, padding: Padding
 ) -> jax.Array:
     if (len(kernel), stride, padding) == (1, 1, _NONE):
         return (x.reshape(-1, x.shape[-1]).T @ grad.reshape(-1, grad.shape[-1]))[None, None]
-    if _keeps_size(kernel, stride, padding):
-        if winograd.suits(x, kernel, _WINOGRAD_GRADIENT_CHANNELS):
-            return winograd.kernel_gradient(x, grad)
-        if x.shape[-1] >= _SHIFTED_GRADIENT_CHANNELS:
-            return _shifted_gradient(x, grad)
     # The last window may reach past the input, or stop short of its end.
     edges = [
         (before, (outputs - 1) * stride + len(kernel) - before - side)
         for (before, _), side, outputs in zip(padding, x.shape[1:3], grad.shape[1:3], strict=True)
     ]
+    if _suits_sliding(x, edges):
+        return _sliding_gradient(x, grad, stride, edges)
+    if _keeps_size(kernel, stride, padding):
+        if winograd.suits(x, kernel, _WINOGRAD_GRADIENT_CHANNELS):
+            return winograd.kernel_gradient(x, grad)
+        if x.shape[-1] >= _SHIFTED_GRADIENT_CHANNELS:
+            return _shifted_gradient(x, grad)
     swapped = stock(x.transpose(3, 1, 2, 0), grad.transpose(1, 2, 0, 3), 1, edges, stride)
     return swapped.transpose(1, 2, 0, 3)
 
@@ -110,31 +147,17 @@ def _kernel_gradient(
 def _forward(
     x: jax.Array, kernel: jax.Array, stride: int, padding: Padding
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return _by_device(x, kernel, stride, padding), (x, kernel)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))  # layers of one shape are traced once
-def _by_device(x: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> jax.Array:
-    return lax.platform_dependent(
-        cpu=lambda: _cpu_forward(x, kernel, stride, padding),
-        default=lambda: stock(x, kernel, stride, padding),
-    )
+    return _cpu_forward(x, kernel, stride, padding), (x, kernel)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _backward(
     stride: int, padding: Padding, saved: tuple[jax.Array, jax.Array], grad: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    def on_cpu(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-        # Otherwise XLA computes the operands afresh inside each of their readers.
-        x, grad = lax.optimization_barrier((x, grad))
-        arguments = x, kernel, grad, stride, padding
-        return _input_gradient(*arguments), _kernel_gradient(*arguments)
-
-    def elsewhere(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jax.vjp(lambda x, kernel: stock(x, kernel, stride, padding), x, kernel)[1](grad)
-
-    return lax.platform_dependent(*saved, grad, cpu=on_cpu, default=elsewhere)
+    # Without the barrier, XLA computes the operands afresh inside each of their readers.
+    x, grad = lax.optimization_barrier((saved[0], grad))
+    arguments = x, saved[1], grad, stride, padding
+    return _input_gradient(*arguments), _kernel_gradient(*arguments)
 
 
 # Without a gradient this is the stock convolution, which any exporter understands.
@@ -147,4 +170,4 @@ def convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: Padding) -> 
     if kernel.shape[:2] == (1, 1) and padding == _NONE:
         x = lax.slice_in_dim(lax.slice_in_dim(x, 0, None, stride, 1), 0, None, stride, 2)
         stride = 1
-    return _spatial(x, kernel, stride, padding)
+    return (_spatial if devices.on_cpu() else stock)(x, kernel, stride, padding)

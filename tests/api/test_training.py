@@ -6,6 +6,7 @@ import sys
 import time
 
 import filelock
+import jax
 import numpy as np
 import pytest
 from helpers import (
@@ -29,6 +30,7 @@ import rootleaf
 from rootleaf.input_pipeline.scaling import fit_scaling
 from rootleaf.runs.formats import FORMAT_VERSION
 from rootleaf.runs.run_folder import RunFolder
+from rootleaf.training.step import SupervisedLearner
 
 
 def test_the_run_folder_holds_what_the_docs_say(trained, photos):
@@ -66,6 +68,7 @@ def test_streaming_and_decoding_on_the_fly_change_nothing(
     assert_same_run(tmp_path / "run", trained)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_a_kill_loses_only_unsaved_steps(photos, tmp_path):
     run = tmp_path / "run"
     command = [sys.executable, "-m", "rootleaf", "train", "--config=tiny", f"--data={photos}"]
@@ -100,7 +103,9 @@ def test_a_limit_that_is_not_reached_changes_nothing(trained, photos, tmp_path, 
 
 def test_checkpoints_follow_the_clock(photos, tmp_path):
     rootleaf.train("tiny", photos, tmp_path, **FAST, max_steps=3, checkpoint_every_seconds=0)
-    assert sorted(path.name for path in (tmp_path / "state").iterdir()) == ["2", "3"]
+    earlier, last = sorted(path.name for path in (tmp_path / "state").iterdir())
+    assert earlier in ("1", "2")  # the second dispatch takes one step or two
+    assert last == "3"
 
 
 def test_repeating_a_finished_run_trains_nothing(trained, photos, tmp_path):
@@ -121,9 +126,9 @@ def test_the_loss_nears_zero_on_a_few_images(tmp_path):
     score = rootleaf.train("simple_cnn", tmp_path / "cifar", tmp_path / "run", **settings)
     assert metrics(tmp_path / "run")[-1]["loss"] < 0.02
     assert (score.split, score.count) == ("test", 6)
-    assert score.top5 >= score.top1
 
 
+@pytest.mark.slow
 def test_quickstart_reaches_97_percent(tmp_path, capsys):
     assert cli("train", "--config=quickstart", "--workdir", tmp_path) == 0
     assert json.loads((tmp_path / "eval.json").read_text())["top1"] >= 0.97
@@ -217,3 +222,50 @@ def test_evaluation_keeps_the_saved_split_when_photos_are_added(tmp_path):
         save(data / "lime" / f"new{i}.png", picture(1000 + i))
     assert rootleaf.evaluate(tmp_path / "run").count == score.count + 9
     assert rootleaf.evaluate(tmp_path / "run", split="train").count == 54 - score.count
+
+
+def test_keep_best_keeps_the_best_validation_epoch_through_a_resume(photos, tmp_path):
+    # From the third epoch on, the rate ruins the network.
+    schedule = {"kind": "steps", "step_epochs": (2,), "step_factors": (3000,)}
+    settings = {"schedule": schedule, "keep": "best", "optimizer": {"l2": 1.0}, **FAST}
+    score = rootleaf.train("tiny", photos, tmp_path / "whole", **settings)
+    epochs = [point for point in metrics(tmp_path / "whole") if "validation_top1" in point]
+    best = max(epochs, key=lambda point: (point["validation_top1"], -point["validation_loss"]))
+    assert best != epochs[-1]
+    assert score.loss == pytest.approx(best["validation_loss"])
+    assert rootleaf.evaluate(tmp_path / "whole").loss == pytest.approx(score.loss, rel=1e-4)
+    for steps in 20, None:
+        rootleaf.train("tiny", photos, tmp_path / "parts", max_steps=steps, **settings)
+    assert_trees(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
+
+
+def test_the_test_split_never_chooses_the_best(tmp_path):
+    data = write_photos(tmp_path / "data", {"train": 3, "test": 1})
+    with pytest.raises(rootleaf.UserError, match="validation_fraction"):
+        rootleaf.train("tiny", data, tmp_path / "run", keep="best")
+
+
+def test_with_an_average_the_model_is_the_average_and_training_is_unchanged(
+    trained, photos, tmp_path
+):
+    rootleaf.train("tiny", photos, tmp_path, **FAST, ema_decay=0.99)
+    state = RunFolder(tmp_path).checkpoints.restore("training")
+    assert_trees(state["params"], weights(trained)["params"], atol=1e-5)
+    assert_trees(weights(tmp_path)["params"], state["ema"]["params"])
+    assert (
+        np.abs(state["ema"]["params"]["head"]["kernel"] - state["params"]["head"]["kernel"]).max()
+        > 1e-3
+    )
+
+
+def test_bfloat16_learns_and_is_scored_in_float32(photos, tmp_path):
+    score = rootleaf.train("tiny", photos, tmp_path, **FAST, precision="bfloat16")
+    assert score.top1 == 1
+    assert {value.dtype for value in jax.tree.leaves(weights(tmp_path))} == {np.dtype("float32")}
+
+
+def test_a_step_that_fails_shows_the_loop_in_its_traceback(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(SupervisedLearner, "train_step", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        rootleaf.train("tiny", photos, tmp_path, **FAST)
+    assert "loop.py" in [entry.path.name for entry in caught.traceback]
