@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ from rootleaf.files import flush
 from rootleaf.runs.formats import FORMAT_VERSION, upgraded_item
 
 _KEPT = 2
+_WRITER_SECONDS = 60
 _TREES = ("model", "training")
 _ITEMS = (*_TREES, "progress")
 _DISCARDED = ".discarded"
@@ -65,8 +67,15 @@ def _quiet_orbax() -> Iterator[None]:
     usual = sys.unraisablehook
     if getattr(usual, "func", None) is not _unless_loop_closed:
         sys.unraisablehook = functools.partial(_unless_loop_closed, usual)
+    earlier_threads = set(threading.enumerate())
     with console.quiet_absl():
-        yield
+        try:
+            yield
+        except Exception:  # it raises for one item while it is still writing the others
+            for thread in set(threading.enumerate()) - earlier_threads:
+                if type(thread).__module__.startswith("orbax"):
+                    threading.Thread.join(thread, _WRITER_SECONDS)  # its own would raise again
+            raise
     sys.unraisablehook = usual
 
 

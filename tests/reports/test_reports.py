@@ -156,8 +156,12 @@ def test_confusion_and_calibration_match_scikit_learn(rows):
 
 def random_variables(network, size):
     rng = np.random.default_rng(0)
-    draw = lambda leaf: rng.uniform(-0.2 * (leaf.ndim > 1), 0.3, leaf.shape).astype(np.float32)  # noqa: E731
-    return jax.tree.map(draw, shapes_of(network, (size, size, 3))) | {"scaling": UNIT}
+
+    def draw(path, leaf):
+        lowest = -0.2 if path[-1].key == "kernel" else 0
+        return rng.uniform(lowest, 0.3, leaf.shape).astype(np.float32)
+
+    return jax.tree.map_with_path(draw, shapes_of(network, (size, size, 3))) | {"scaling": UNIT}
 
 
 def test_under_average_pooling_grad_cam_is_the_class_activation_map():
