@@ -83,12 +83,11 @@ class Feed:
         self, dataset: Dataset, layout: Layout, seed: int, *, resident: bool, threads: int = 2
     ) -> None:
         self._dataset, self._layout, self._threads = dataset, layout, threads
-        mesh = devices.mesh(layout.devices)
         self._examples = len(dataset.splits[TRAIN])
         self.steps_per_epoch = layout.steps_for(self._examples)
         self._key = stream_key(seed, ORDER)
-        self._sharded = jax.NamedSharding(mesh, jax.P(*mesh.axis_names))
-        self._replicated = jax.NamedSharding(mesh, jax.P())
+        self._sharded = devices.sharding(devices.AXIS, most=layout.devices)
+        self._replicated = devices.sharding(most=layout.devices)
         self._data = None
         if resident:
             self._data = jax.device_put(self._read(np.arange(self._examples)), self._replicated)

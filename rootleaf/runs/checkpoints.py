@@ -149,7 +149,8 @@ class Checkpoints:
             enable_async_checkpointing=False,
             multiprocessing_options=_this_host_only(),
         )
-        handlers = {item: _handler(item) for item in (*_ITEMS, "checksums")}
+        with _quiet_orbax():
+            handlers = {item: _handler(item) for item in (*_ITEMS, "checksums")}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._delete_leftovers()

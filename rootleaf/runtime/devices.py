@@ -94,13 +94,17 @@ def own() -> slice:
     return slice(jax.process_index() * count(), (jax.process_index() + 1) * count())
 
 
-def mesh(most: int | None = None) -> jax.sharding.Mesh:
-    """Return this host's devices, or the first `most` of them."""
-    return jax.sharding.Mesh(np.array(jax.local_devices()[:most]), (AXIS,))
+def sharding(*axes: str, most: int | None = None) -> jax.sharding.Sharding:
+    """Use this host's devices, or the first `most`. With no axes, an array is replicated."""
+    chosen = jax.local_devices()[:most]
+    if len(chosen) == 1 and jax.__version_info__ < (0, 8):
+        # Its vmap cannot take the gradient of a convolution whose arrays lie on a mesh.
+        return jax.sharding.SingleDeviceSharding(chosen[0])
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(chosen), (AXIS,)), jax.P(*axes))
 
 
 def replicate(tree: Tree, most: int | None = None) -> Tree:
-    return jax.device_put(tree, jax.NamedSharding(mesh(most), jax.P()))
+    return jax.device_put(tree, sharding(most=most))
 
 
 def data_parallel(
@@ -142,7 +146,8 @@ def compute_dtype(precision: str, device: Any = None) -> jnp.dtype:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    phrases = "RESOURCE_EXHAUSTED", "Out of memory allocating"
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def memory_bytes() -> float:

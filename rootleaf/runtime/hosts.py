@@ -20,7 +20,8 @@ _LOST = ("gloo", "nccl", "coordination service", "connection reset", "connection
 
 def connect(coordinator: str, process: int | None, processes: int | None) -> None:
     """Join the others. Only "auto" asks Slurm or a cloud's metadata service who they are."""
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    if "jax_enable_preemption_service" in jax.config.values:  # JAX 0.7 has no such option
+        jax.config.update("jax_enable_preemption_service", False)  # it would take our SIGTERM
     options: dict[str, Any] = {"heartbeat_timeout_seconds": _SILENCE_SECONDS}
     if coordinator != "auto":
         options |= {

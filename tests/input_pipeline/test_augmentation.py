@@ -4,7 +4,7 @@ import pytest
 from helpers import recipe
 from scipy import ndimage
 
-from rootleaf.input_pipeline.augmentation import Augmentation
+from rootleaf.input_pipeline.augmentation import Augmentation, augmentation_for
 
 KEYS = jax.random.split(jax.random.key(0), 8)
 MANY_KEYS = jax.random.split(jax.random.key(1), 2000)
@@ -18,7 +18,7 @@ def draws(size=32, **settings):
 
 @pytest.mark.parametrize("name", ["resnet20", "resvgg16", "finetune"])
 def test_warp_matches_scipy_and_keeps_constants(name):
-    augment = Augmentation(**recipe(name).augment)
+    augment = augmentation_for(recipe(name))
     images = np.random.default_rng(0).random((8, 17, 17, 3), np.float32)
     apply = jax.jit(augment)
     for key, image, actual in zip(KEYS, images, apply(KEYS, images), strict=True):

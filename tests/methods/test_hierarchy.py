@@ -207,9 +207,9 @@ def test_a_flat_run_has_no_groups_to_ask_for(trained, images):
 
 
 def test_leaves_share_one_program_and_warm_ones_start_from_the_first(nested, tmp_path, monkeypatch):
-    traces, step = [], SupervisedLearner.train_step
+    traces, step = [], SupervisedLearner.train_on_blocks
     monkeypatch.setattr(
-        SupervisedLearner, "train_step", lambda *given: traces.append(1) or step(*given)
+        SupervisedLearner, "train_on_blocks", lambda *given: traces.append(1) or step(*given)
     )
     rootleaf.train(
         "hierarchy_tiny", nested, tmp_path, leaves={"warm_learning_rate": 1e-20}, **SMALL
@@ -314,7 +314,8 @@ def test_the_papers_recipe_mixes_pretrained_and_supervised_leaves(nested, tmp_pa
         assert (folder / "filters.png").exists()
         for leaf, pretrained in ("1", False), ("2", True):
             stage = weights(tmp_path / "run/leaves" / leaf)["params"]["backbone"][f"stage{layer}"]
-            likeness = np.corrcoef(stage["conv1"]["kernel"].flat, weights(folder)["kernel"].flat)
+            filters = weights(folder)["params"]["kernel"]
+            likeness = np.corrcoef(stage["conv1"]["kernel"].flat, filters.flat)
             assert math.isclose(likeness[0, 1], 1, abs_tol=1e-4) == pretrained
 
 
@@ -332,7 +333,7 @@ def test_a_cdbn_stays_frozen_and_its_pretraining_resumes(nested, tmp_path):
     for layer in 1, 2:
         a, b = (tmp_path / name / f"pretrain/root/layer{layer}" for name in "ab")
         assert without_speed(metrics(a)) == without_speed(metrics(b))
-        assert_trees(frozen[f"conv{layer}"]["kernel"], weights(a)["kernel"])
+        assert_trees(frozen[f"conv{layer}"]["kernel"], weights(a)["params"]["kernel"])
 
 
 @pytest.mark.parametrize(

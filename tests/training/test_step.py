@@ -9,7 +9,17 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from helpers import SGD, assert_trees, experiment_of, first_block, first_state, take_steps
+from helpers import (
+    FAST_FLAGS,
+    SGD,
+    assert_trees,
+    cli,
+    experiment_of,
+    first_block,
+    first_state,
+    take_steps,
+)
+from helpers import metrics as logged
 from jax.flatten_util import ravel_pytree
 
 from rootleaf import UserError
@@ -131,11 +141,10 @@ def test_a_plan_that_the_compiler_refuses_for_its_size_is_passed_over(photos, mo
 
     def refusing(lowered, *arguments):
         labels = lowered.args_info[0][2][0].labels
-        if labels.shape[2] < 4:  # the micro-batches
+        if labels.shape[-2] < 4:  # the micro-batches
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm.")
         return compile_program(lowered, *arguments)
 
-    monkeypatch.setattr(devices, "cpu_options", lambda: {"xla_cpu_enable_fast_math": False})
     monkeypatch.setattr(jax.stages.Lowered, "compile", refusing)
     assert memory_limit.learner_that_fits(experiment, None, 0).layout.micro_batches == 4
 
@@ -202,12 +211,22 @@ def test_the_average_of_the_weights_starts_short_and_then_has_its_decay(photos):
 )
 def test_the_step_lowers_for_accelerators_in_bfloat16(photos, as_on_a_gpu, platform, name, changes):
     experiment = experiment_of(photos, name, precision="bfloat16", **changes)
-    program = jax.export.export(jax.jit(experiment.learner.train_steps), platforms=[platform])
-    text = program(*argument_shapes(experiment, experiment.learner)).mlir_module()
+    traced = experiment.learner.train_steps.trace(*argument_shapes(experiment, experiment.learner))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions
     assert all("xbf16>" in line and "xf32>" not in line for line in convolutions)
     assert any("[f, 0, 1, b]" in line for line in convolutions)  # XLA's gradient, not the CPU's
+
+
+@pytest.mark.slow
+def test_seeds_train_together_in_a_gpus_program(photos, as_on_a_gpu, tmp_path):
+    where = f"--data={photos}", f"--workdir={tmp_path}"
+    flags = "--seeds=0,1", "--together", "--config.max_steps=2", *FAST_FLAGS
+    assert cli("train", "--config=tiny", *where, *flags) == 0
+    first, second = (logged(tmp_path / f"seed-{seed}")[-1] for seed in (0, 1))
+    assert first["step"] == second["step"] == 2
+    assert first["loss"] != second["loss"]
 
 
 def test_five_seeds_lower_to_the_convolutions_of_one(photos, as_on_a_gpu):
@@ -215,8 +234,8 @@ def test_five_seeds_lower_to_the_convolutions_of_one(photos, as_on_a_gpu):
     one = argument_shapes(experiment, experiment.learner)
 
     def convolutions(arguments):
-        program = jax.export.export(jax.jit(experiment.learner.train_steps), platforms=["cuda"])
-        return program(*arguments).mlir_module().count("stablehlo.convolution")
+        traced = experiment.learner.train_steps.trace(*arguments)
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.convolution")
 
     assert convolutions([argument * 5 for argument in one]) == convolutions(one) > 0
 
