@@ -19,12 +19,14 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from rootleaf import console
 from rootleaf.errors import UserError
 from rootleaf.files import flush
 from rootleaf.runs.formats import FORMAT_VERSION, upgraded_item
+
+with console.quiet_absl():  # it logs as it is imported
+    import orbax.checkpoint as ocp
 
 _KEPT = 2
 _WRITER_SECONDS = 60
@@ -149,8 +151,7 @@ class Checkpoints:
             enable_async_checkpointing=False,
             multiprocessing_options=_this_host_only(),
         )
-        with _quiet_orbax():
-            handlers = {item: _handler(item) for item in (*_ITEMS, "checksums")}
+        handlers = {item: _handler(item) for item in (*_ITEMS, "checksums")}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._delete_leftovers()

@@ -23,6 +23,7 @@ Tree = TypeVar("Tree")
 
 _COMPILATION_CACHE_BYTES = 2_000_000_000
 _CPU_RESIDENT_BYTES = 400_000_000  # past this, the system's file cache serves as well
+_IS_OLD_PMAP = jax.__version_info__ < (0, 8)  # as on Colab
 _CPU_INFO = Path("/proc/cpuinfo")
 _ONEDNN: dict[str, Any] = {
     "xla_cpu_experimental_onednn_custom_call": True,
@@ -34,7 +35,11 @@ _ONEDNN: dict[str, Any] = {
 def cache_compilation() -> None:
     """Keep compiled programs between runs, unless the user has arranged that already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        # oneDNN's scratch space is sized for the cores at compilation, and XLA aborts if it is too
+        # small. JAX's key leaves them out.
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+        folder = cache_folder("compiled") / f"{cores}-cores"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _COMPILATION_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
@@ -97,13 +102,15 @@ def own() -> slice:
 def sharding(*axes: str, most: int | None = None) -> jax.sharding.Sharding:
     """Use this host's devices, or the first `most`. With no axes, an array is replicated."""
     chosen = jax.local_devices()[:most]
-    if len(chosen) == 1 and jax.__version_info__ < (0, 8):
+    if len(chosen) == 1 and _IS_OLD_PMAP:
         # Its vmap cannot take the gradient of a convolution whose arrays lie on a mesh.
         return jax.sharding.SingleDeviceSharding(chosen[0])
     return jax.NamedSharding(jax.sharding.Mesh(np.array(chosen), (AXIS,)), jax.P(*axes))
 
 
 def replicate(tree: Tree, most: int | None = None) -> Tree:
+    if _IS_OLD_PMAP and jax.process_count() > 1:
+        tree = jax.device_get(tree)  # among hosts, it cannot move its own results
     return jax.device_put(tree, sharding(most=most))
 
 

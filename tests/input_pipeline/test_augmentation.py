@@ -18,7 +18,7 @@ def draws(size=32, **settings):
 
 @pytest.mark.parametrize("name", ["resnet20", "resvgg16", "finetune"])
 def test_warp_matches_scipy_and_keeps_constants(name):
-    augment = augmentation_for(recipe(name))
+    augment = augmentation_for(recipe(name, image_size=17))
     images = np.random.default_rng(0).random((8, 17, 17, 3), np.float32)
     apply = jax.jit(augment)
     for key, image, actual in zip(KEYS, images, apply(KEYS, images), strict=True):

@@ -21,7 +21,7 @@ HIDDEN = np.array([np.stack(pair, -1) for pair in itertools.product(BLOCKS, repe
 DATA = [7, 56, 448, 73]  # bars
 NO_PENALTIES = Penalties(0, 0, 0)
 
-enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # JAX 0.7's name
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # for JAX 0.7
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 import types
 
@@ -90,3 +92,22 @@ def test_malloc_is_left_alone_beside_an_accelerator(platforms, changes, monkeypa
     monkeypatch.setattr(memory, "jax", types.SimpleNamespace(config=config))
     memory.use_one_heap()
     assert len(calls) == changes
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores"
+)
+def test_programs_compiled_for_fewer_cores_are_not_reused(tmp_path):
+    code = (
+        "import os, sys; cores = sorted(os.sched_getaffinity(0))[:int(sys.argv[1])];"
+        "os.sched_setaffinity(0, cores);"
+        "import jax; from rootleaf.runtime import devices; devices.cache_compilation();"
+        "print(jax.config.jax_compilation_cache_dir)"
+    )
+    environment = os.environ | {"ROOTLEAF_CACHE": str(tmp_path)}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    one, two = (
+        subprocess.check_output([sys.executable, "-c", code, n], env=environment) for n in "12"
+    )
+    assert one != two
