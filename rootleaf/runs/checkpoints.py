@@ -52,7 +52,8 @@ def _this_host_only() -> ocp.options.MultiprocessingOptions:
 
 def _handler(item: str) -> Any:
     kind = ocp.PyTreeCheckpointHandler if item in _TREES else ocp.JsonCheckpointHandler
-    return kind(multiprocessing_options=_this_host_only())
+    with console.quiet_absl():
+        return kind(multiprocessing_options=_this_host_only())
 
 
 def _unless_loop_closed(hook: Callable[[Any], Any], event: Any) -> None:

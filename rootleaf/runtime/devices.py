@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -123,8 +124,11 @@ def data_parallel(
     A sharded one is this host's own work.
     """
     donated = (0,) if donate_first else ()
-    mapped = jax.pmap(
-        function,
+    # pmap's cache never lets go of its function. So the result owns ours, and pmap only borrows it.
+    owned = functools.partial(function)
+    borrowed = weakref.proxy(owned)
+    mapped: Any = jax.pmap(
+        lambda *arguments: borrowed(*arguments),
         AXIS,
         in_axes=(None, None, 0),
         out_axes=0 if sharded_output else None,
@@ -133,10 +137,13 @@ def data_parallel(
     )
     # pmap takes no compiler options, and under jit it cannot join the shares of several hosts.
     options = cpu_options() if jax.process_count() == 1 else {}
-    if not options:
-        return mapped
-    # The partial hides pmap's own `lower`, which jit would copy and which ignores the options.
-    return jax.jit(functools.partial(mapped), donate_argnums=donated, compiler_options=options)
+    if options:
+        # The partial hides pmap's own `lower`, which jit would copy and which ignores the options.
+        mapped = jax.jit(
+            functools.partial(mapped), donate_argnums=donated, compiler_options=options
+        )
+    mapped.function = owned
+    return mapped
 
 
 def compute_dtype(precision: str, device: Any = None) -> jnp.dtype:

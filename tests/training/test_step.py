@@ -139,11 +139,11 @@ def test_a_plan_that_the_compiler_refuses_for_its_size_is_passed_over(photos, mo
     experiment = experiment_of(photos, "simple_cnn", batch_size=8, memory_limit_gb=99, **SMALL_CNN)
     compile_program = jax.stages.Lowered.compile
 
-    def refusing(lowered, *arguments):
-        labels = lowered.args_info[0][2][0].labels
+    def refusing(program, *arguments):
+        labels = program.args_info[0][2][0].labels
         if labels.shape[-2] < 4:  # the micro-batches
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in hbm.")
-        return compile_program(lowered, *arguments)
+        return compile_program(program, *arguments)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", refusing)
     assert memory_limit.learner_that_fits(experiment, None, 0).layout.micro_batches == 4
@@ -200,6 +200,12 @@ def test_the_average_of_the_weights_starts_short_and_then_has_its_decay(photos):
     assert_trees(two.ema["params"], expected, atol=1e-6)
 
 
+def lowered(learner, arguments, platform):
+    """The output is sharded because JAX 0.7 cannot export a replicated one."""
+    steps = devices.data_parallel(learner.train_on_blocks, sharded_output=True)
+    return jax.export.export(jax.jit(steps), platforms=[platform])(*arguments).mlir_module()
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize(
     ("name", "changes"),
@@ -211,8 +217,7 @@ def test_the_average_of_the_weights_starts_short_and_then_has_its_decay(photos):
 )
 def test_the_step_lowers_for_accelerators_in_bfloat16(photos, as_on_a_gpu, platform, name, changes):
     experiment = experiment_of(photos, name, precision="bfloat16", **changes)
-    traced = experiment.learner.train_steps.trace(*argument_shapes(experiment, experiment.learner))
-    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    text = lowered(experiment.learner, argument_shapes(experiment, experiment.learner), platform)
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions
     assert all("xbf16>" in line and "xf32>" not in line for line in convolutions)
@@ -234,8 +239,7 @@ def test_five_seeds_lower_to_the_convolutions_of_one(photos, as_on_a_gpu):
     one = argument_shapes(experiment, experiment.learner)
 
     def convolutions(arguments):
-        traced = experiment.learner.train_steps.trace(*arguments)
-        return traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.convolution")
+        return lowered(experiment.learner, arguments, "cuda").count("stablehlo.convolution")
 
     assert convolutions([argument * 5 for argument in one]) == convolutions(one) > 0
 
